@@ -1,0 +1,7 @@
+"""Runs and observes Triton launches. The only folder that may touch Triton's private names."""
+
+from kverify._triton.coverage import Coverage
+from kverify._triton.record import Launches
+from kverify._triton.session import importing, interpret, watch
+
+__all__ = ["Coverage", "Launches", "importing", "interpret", "watch"]

@@ -1,0 +1,78 @@
+"""Runs an autotuned kernel with a chosen config. Nothing is timed, and the tuner's cache is not touched."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from kverify._triton.coverage import Coverage
+from kverify._triton.record import Launches
+from kverify._triton.rejection import UnusableConfig
+
+# One trial shows a kernel that adds into its output. The second shows hooks that work only once.
+_TRIALS = 2
+
+
+@dataclass(frozen=True)
+class Tuning:
+    config: int  # taken modulo the number of configs that pruning leaves
+    first_call: bool  # whether trials run first, as they do at a key that the tuner has not seen
+    launches: Launches
+
+    def run(self, tuner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        try:
+            configs = list(tuner.prune_configs(dict(kwargs)) if len(tuner.configs) > 1 else tuner.configs)
+            self.launches.configs = max(self.launches.configs, len(configs))
+            self._note(tuner, offered=configs)
+            start = self.config % len(configs)
+            return self._run_first_usable(tuner, configs[start:] + configs[:start], args, kwargs)
+        finally:
+            tuner.nargs = None
+
+    def _run_first_usable(
+        self, tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        tunes = self.first_call and len(configs) > 1
+        if tunes:
+            for config in configs[:_TRIALS]:
+                with suppress(UnusableConfig):
+                    _trial(tuner, config, args, kwargs)
+        for config in configs:
+            named = {**tuner.nargs, **kwargs, **config.all_kwargs()}
+            if tunes:
+                tuner.pre_hook(named, reset_only=True)
+            if config.pre_hook is not None:
+                config.pre_hook(named)
+            tuner.best_config = config
+            self._note(tuner, tried=[config])
+            try:
+                return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+            except UnusableConfig:
+                if config is configs[-1]:
+                    raise
+        return None
+
+    def _note(self, tuner: Any, *, offered: Sequence[Any] = (), tried: Sequence[Any] = ()) -> None:
+        def names(configs: Sequence[Any]) -> frozenset[str]:
+            return frozenset(f"{tuner.base_fn.__name__}({_settings(config)})" for config in configs)
+
+        seen = Coverage(configs=names(offered), configs_run=names(tried))
+        self.launches.tuning = self.launches.tuning.merge(seen)
+
+
+def _settings(config: Any) -> str:
+    return ", ".join(f"{name}={value}" for name, value in config.all_kwargs().items())
+
+
+def _trial(tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    named = {**tuner.nargs, **kwargs, **config.all_kwargs()}
+    if config.pre_hook is not None:
+        config.pre_hook(named)
+    tuner.pre_hook(named)
+    try:
+        tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+    except Exception as error:
+        tuner.post_hook(named, exception=error)
+        raise
+    tuner.post_hook(named, exception=None)

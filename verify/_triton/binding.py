@@ -1,0 +1,119 @@
+"""Binds a launch's arguments to a kernel's parameters, and specialises them as a GPU launch does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+
+from kverify._triton.internals import (
+    ASTSource,
+    GPUTarget,
+    JITCallable,
+    TensorWrapper,
+    knobs,
+    make_backend,
+    make_binder,
+)
+from kverify._triton.machine.kernel import Argument
+from kverify._triton.stock import compilable, front_end_restored
+from kverify.errors import UnsupportedError
+
+HOPPER = GPUTarget("cuda", 90, 32)
+
+backend_for = cache(make_backend)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel and its arguments, as one target's launcher sees them."""
+
+    function: Any
+    target: Any
+    values: dict[str, Any]  # by parameter
+    specialisation: Sequence[tuple[Any, Any]]  # for each parameter, its type and what is known of its value
+    options: Mapping[str, Any]  # `num_warps` and the like
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for calls that share their IR, if what is known of alignment is set aside."""
+        constants = [_spelling(value) for _, type_, value in self._leaves if type_ == "constexpr"]
+        types = [type_ for type_, _ in self.specialisation]
+        settings = (sorted(self.options.items()), knobs.language.fp32_default)
+        return repr((_spelling(self.function), types, constants, settings))
+
+    def source(self, *, aligned: bool) -> tuple[Any, Any]:
+        """What Triton compiles, and its options."""
+        # Triton 3.9 warns unless fusion is chosen.
+        chosen = {"enable_fp_fusion": knobs.language.default_fp_fusion, **self.options}
+        options, signature, constants, attributes = self.function._pack_args(
+            backend_for(self.target), chosen, self.values, self.specialisation, chosen
+        )
+        return ASTSource(self.function, signature, constants, attributes if aligned else {}), options
+
+    def arguments(self) -> Iterator[Argument]:
+        """One for each parameter of the IR's entry function."""
+        for name, type_, value in self._leaves:
+            if type_.startswith("tensordesc"):
+                yield from _descriptor(name, value)
+            elif type_.startswith("*"):
+                yield Argument(name, *_tensor(name, value))
+            elif type_ != "constexpr":
+                yield Argument(name, value)
+
+    @cached_property
+    def _leaves(self) -> list[tuple[str, str, Any]]:
+        pairs = zip(self.values.items(), self.specialisation, strict=True)
+        return [leaf for (name, value), (type_, _) in pairs for leaf in _flattened(name, type_, value)]
+
+
+def bind(kernel: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    function = compilable(kernel)
+    binders = vars(function).setdefault("_kverify_binders", {})
+    if target not in binders:
+        binders[target] = make_binder(function.signature, function.params, backend_for(target))
+    kwargs = {name: compilable(value) for name, value in kwargs.items()}
+    kwargs["debug"] = kwargs.get("debug", function.debug) or knobs.runtime.debug
+    return Call(function, target, *binders[target](*map(compilable, args), **kwargs))
+
+
+def _flattened(name: str, type_: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
+    if isinstance(type_, tuple):
+        for index, pair in enumerate(zip(type_, value, strict=True)):
+            yield from _flattened(f"{name}[{index}]", *pair)
+    else:
+        yield name, type_, value
+
+
+def _spelling(value: Any) -> Any:
+    if type(value) in (int, bool, float, str) or value is None:
+        return value
+    if isinstance(value := compilable(value), JITCallable):
+        if value.hash is None:
+            with front_end_restored():
+                return value.fn.__code__.co_filename, value.cache_key
+        return value.fn.__code__.co_filename, value.hash
+    if isinstance(value, tuple | list):
+        return getattr(value, "_fields", ()), [_spelling(item) for item in value]
+    return type(value).__name__, _spelling(value.value) if hasattr(value, "value") else value
+
+
+def _tensor(name: str, value: Any) -> tuple[torch.Tensor | int, torch.dtype | None]:
+    if isinstance(value, TensorWrapper):
+        return value.base, None
+    if isinstance(value, torch.Tensor):
+        if value.is_meta or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise UnsupportedError(f"{name} is a {type(value).__name__} with no memory of its own to run on")
+        return value, value.dtype
+    return value.data_ptr() if hasattr(value, "data_ptr") else value or 0, None
+
+
+def _descriptor(name: str, descriptor: Any) -> Iterator[Argument]:
+    if getattr(descriptor, "round_f32_to_tf32", False):
+        raise UnsupportedError(
+            f"{name} is a descriptor that rounds to tf32, which is not modelled on the CPU"
+        )
+    described = (descriptor.shape, descriptor.strides)
+    yield Argument(name, *_tensor(name, descriptor.base), described, descriptor.padding == "nan")
+    yield from (Argument(name, size) for sizes in described for size in sizes)

@@ -1,0 +1,127 @@
+"""What takes the place of `JITFunction.run`: a launch on the CPU, or an observed one on a GPU."""
+
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from kverify._triton.binding import HOPPER, Call, bind
+from kverify._triton.driver import H100
+from kverify._triton.internals import JITFunction
+from kverify._triton.lowering import lower
+from kverify._triton.machine.state import Rules
+from kverify._triton.record import Launches
+from kverify._triton.rejection import COMPILER_ERRORS, UnusableConfig, rejections
+from kverify._triton.stock import compilable, front_end_restored
+from kverify._triton.targets import require_compiles
+from kverify.errors import KernelFault
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]+xf32>")
+
+_launch_on_gpu = JITFunction.run
+
+
+@dataclass(frozen=True)
+class CpuLauncher:
+    launches: Launches
+    rules: Rules
+    compile_for: Sequence[str]
+
+    def run(
+        self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any, warmup: bool
+    ) -> Any:
+        self.launches.count += not warmup
+        for hook in kernel.pre_run_hooks:
+            hook(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            call = bind(kernel, HOPPER, args, kwargs)
+            _require_launchable(call)
+            lowered = lower(call)
+            for target in self.compile_for:
+                require_compiles(kernel, target, args, kwargs)
+        if not warmup:
+            sizes = _grid_sizes(call, grid)
+            trace = self.launches.traces[lowered]
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                try:
+                    lowered.kernel.launch(sizes, list(call.arguments()), self.rules, trace)
+                finally:
+                    self.launches.tf32 |= trace.tf32
+        return CompiledStandIn(kernel, call)
+
+
+@dataclass(frozen=True)
+class GpuLauncher:
+    launches: Launches
+    compile_for: Sequence[str]
+
+    def run(
+        self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any, warmup: bool
+    ) -> Any:
+        self.launches.count += not warmup
+        for target in self.compile_for:
+            require_compiles(kernel, target, args, kwargs)
+        function = compilable(kernel)
+        front_end = nullcontext() if function is kernel else front_end_restored()
+        with front_end, rejections(function, "this GPU", COMPILER_ERRORS):
+            compiled = _launch_on_gpu(function, *args, grid=grid, warmup=warmup, **kwargs)
+        if compiled is not None and not warmup:
+            self.launches.tf32 |= _uses_tf32(compiled)
+        return compiled
+
+
+class CompiledStandIn:
+    """What a launch returns. Wrappers size grids by its figures, which are a small kernel's, not this one's."""
+
+    n_regs = 32
+    n_spills = 0
+    n_max_threads = H100.max_threads_per_block
+
+    def __init__(self, kernel: Any, call: Call) -> None:
+        self._kernel = kernel
+        self._options = call.options
+        self._constants = {
+            name: value
+            for name, (type_, value) in zip(call.values, call.specialisation, strict=True)
+            if type_ == "constexpr"
+        }
+        self.name = call.function.__name__
+        self.asm: dict[str, str] = {}
+        defaults = {"name": self.name, "shared": 1024, "num_warps": 4, "num_stages": 3, "num_ctas": 1}
+        self.metadata = SimpleNamespace(**{**defaults, **call.options})
+
+    def _init_handles(self) -> None:
+        """Triton's tutorials call this before they read `n_regs`."""
+
+    def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
+        def launch(*args: Any, stream: object = None) -> None:
+            given = dict(zip(self._kernel.arg_names, args, strict=False))
+            self._kernel[grid](**{**self._constants, **given, **self._options})
+
+        return launch
+
+
+def _require_launchable(call: Call) -> None:
+    threads = (call.options.get("num_warps") or 1) * H100.warp_size
+    if threads > H100.max_threads_per_block:
+        limit = H100.max_threads_per_block
+        raise UnusableConfig(f"{call.function.__name__} asks for {threads} threads, and a GPU allows {limit}")
+
+
+def _grid_sizes(call: Call, grid: Any) -> tuple[int, int, int]:
+    x, y, z = (*map(operator.index, grid(call.values) if callable(grid) else grid), 1, 1)[:3]
+    if any(map(operator.gt, (x, y, z), _GRID_LIMITS)):
+        raise KernelFault(f"{call.function.__name__}: the grid {(x, y, z)} exceeds a GPU's {_GRID_LIMITS}")
+    return max(x, 0), max(y, 0), max(z, 0)
+
+
+@lru_cache(maxsize=1024)
+def _uses_tf32(compiled: Any) -> bool:
+    return _TF32_DOT.search(compiled.asm["ttir"]) is not None

@@ -1,0 +1,109 @@
+"""Element types: how each is held while computing, how it is stored, and how it rounds.
+
+Floats narrower than fp32 are held as fp32 values that the narrow type can represent. Integers are held
+signed, as the IR's have no sign: an unsigned operation takes an unsigned view.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kverify.errors import UnsupportedError
+
+Array = NDArray[Any]
+
+# From here on torch's vectorised fp16 conversions make up for the cost of calling them.
+_LARGE = 2048
+
+
+@dataclass(frozen=True)
+class Format:
+    held: np.dtype[Any]
+    stored: np.dtype[Any]
+    saturates: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.stored.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.held.kind == "f"
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.held != self.stored
+
+    def decode(self, bits: Array) -> Array:
+        """The values that signed integers of this width spell."""
+        if self.held == np.bool_:
+            return np.not_equal(bits, 0)
+        return _convert(bits.view(self.stored), self.held)
+
+    def encode(self, values: Array) -> Array:
+        return _convert(values, self.stored).view(bits_of_width(self.width))
+
+    def round(self, values: Array) -> Array:
+        """The nearest values of this type, ties to even."""
+        if self.saturates:
+            largest = float(ml_dtypes.finfo(self.stored).max)
+            values = np.clip(values, -largest, largest)
+        return _convert(_convert(values, self.stored), self.held)
+
+    def round_toward_zero(self, values: Array) -> Array:
+        nearest = self.round(values)
+        return self.decode(self.encode(nearest) - (np.abs(nearest) > np.abs(values)))
+
+
+_FORMATS = {
+    "i1": Format(np.dtype(np.bool_), np.dtype(np.bool_)),
+    **{f"i{bits}": Format(np.dtype(f"int{bits}"), np.dtype(f"int{bits}")) for bits in (8, 16, 32, 64)},
+    "f64": Format(np.dtype(np.float64), np.dtype(np.float64)),
+    "f32": Format(np.dtype(np.float32), np.dtype(np.float32)),
+    "f16": Format(np.dtype(np.float32), np.dtype(np.float16)),
+    "bf16": Format(np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16)),
+    "f8E4M3FN": Format(np.dtype(np.float32), np.dtype(ml_dtypes.float8_e4m3fn), saturates=True),
+    "f8E5M2": Format(np.dtype(np.float32), np.dtype(ml_dtypes.float8_e5m2), saturates=True),
+}
+
+
+def format_of(element: str) -> Format:
+    if element not in _FORMATS:
+        raise UnsupportedError(f"the element type {element} is not modelled on the CPU")
+    return _FORMATS[element]
+
+
+@cache
+def bits_of_width(width: int) -> np.dtype[Any]:
+    return np.dtype(f"i{width}")
+
+
+def unsigned(values: Array) -> Array:
+    return values.view(f"u{values.itemsize}")
+
+
+def through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Array]:
+    """A torch function that takes and gives arrays, for what numpy lacks or does slowly."""
+
+    def call(*arrays: Array) -> Array:
+        return function(*(torch.from_numpy(np.require(array, requirements="CW")) for array in arrays)).numpy()
+
+    return call
+
+
+_VECTORISED = {
+    (np.dtype(np.float32), np.dtype(np.float16)): through_torch(torch.Tensor.half),
+    (np.dtype(np.float16), np.dtype(np.float32)): through_torch(torch.Tensor.float),
+}
+
+
+def _convert(values: Array, dtype: np.dtype[Any]) -> Array:
+    if values.size >= _LARGE and (vectorised := _VECTORISED.get((values.dtype, dtype))):
+        return vectorised(values)
+    return values.astype(dtype, copy=False)

@@ -1,0 +1,135 @@
+"""A translated kernel, and the order in which the programs of its grid are run."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kverify._triton.machine import (
+    arithmetic,
+    atomics,
+    blocks,
+    casts,
+    control,
+    descriptors,
+    dot,
+    intrinsics,
+    libdevice,
+    reductions,
+    transfers,
+)
+from kverify._triton.machine.facts import TABLE
+from kverify._triton.machine.formats import Array, format_of
+from kverify._triton.machine.ir import Op, Type
+from kverify._triton.machine.races import Races
+from kverify._triton.machine.regions import Memory
+from kverify._triton.machine.state import Frame, Rules, Run, Trace
+from kverify._triton.machine.translation import Instructions, Translation
+from kverify._triton.machine.values import Descriptor, Pointer, Value
+from kverify.errors import KernelFault
+
+_INSTRUCTIONS = Instructions(
+    lanewise={**arithmetic.LANEWISE, **casts.LANEWISE, **libdevice.LANEWISE},
+    structural=blocks.STRUCTURAL,
+    effects={
+        **atomics.EFFECTS,
+        **blocks.EFFECTS,
+        **control.EFFECTS,
+        **descriptors.EFFECTS,
+        **dot.EFFECTS,
+        **intrinsics.EFFECTS,
+        **reductions.EFFECTS,
+        **transfers.EFFECTS,
+    },
+)
+
+# The lanes of a batch's largest block. It bounds memory, and keeps arrays in the processor's cache.
+_BATCH_LANES = 1 << 17
+# Programs may wait for one another only if a GPU runs them at once: about one for each multiprocessor.
+_RESIDENT_PROGRAMS = 264
+# The turns that any one loop may take, beyond two for each element of the largest argument.
+_SPARE_TURNS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A number or a tensor. A tensor descriptor also has a shape and strides of its own."""
+
+    name: str
+    value: torch.Tensor | int | float
+    dtype: torch.dtype | None = None  # what the kernel takes a tensor's elements for
+    described: tuple[Sequence[int], Sequence[int]] | None = None
+    pads_with_nan: bool = False
+
+
+class Kernel:
+    def __init__(self, name: str, functions: dict[str, Op], entry: str) -> None:
+        self.name = name
+        self.functions = functions
+        self._translation = Translation(functions, _INSTRUCTIONS)
+        self._facts = self._translation.facts
+        self._body = self._translation.function(entry)
+        self._entry = functions[entry].regions[0][0]
+
+    def launch(
+        self, grid: tuple[int, int, int], arguments: Sequence[Argument], rules: Rules, trace: Trace
+    ) -> None:
+        """Run a grid. If programs wait for one another in vain, undo their work and try another order."""
+        count = math.prod(grid)
+        memory = Memory(writes_through_tables=TABLE in self._facts.written, undoable=self._facts.synchronises)
+        parameters = zip(self._entry.arguments, self._entry.argument_types, arguments, strict=True)
+        largest = max((a.value.numel() for a in arguments if isinstance(a.value, torch.Tensor)), default=0)
+        with np.errstate(all="ignore"):
+            values = [self._bind(memory, *parameter) for parameter in parameters]
+            for batches in self._schedules(count, rules):
+                memory.undo()
+                races = Races(count, synchronises=self._facts.synchronises)
+                run = Run(self.name, grid, memory, races, rules, trace, _SPARE_TURNS + 2 * largest)
+                if (stuck := self._attempt(run, batches, values)) is None:
+                    memory.write_back()
+                    return
+        raise KernelFault(stuck)
+
+    def _attempt(self, run: Run, batches: Iterator[Array], values: Sequence[Value]) -> str | None:
+        """Gives the complaint of a program that got stuck, if one did."""
+        try:
+            for programs in batches:
+                frame = Frame(run, programs)
+                frame.update(self._translation.constants)
+                self._body(frame, values)
+        except control.Stuck as stuck:
+            run.printed.clear()
+            return str(stuck)
+        finally:
+            for line in run.printed:
+                print(line)
+        return None
+
+    def _schedules(self, count: int, rules: Rules) -> Iterator[Iterator[Array]]:
+        def in_batches(size: int, direction: int = 1) -> Iterator[Array]:
+            for start in range(0, count, size)[::direction]:
+                yield np.arange(start, min(start + size, count), dtype=np.int32)
+
+        may_wait = self._facts.synchronises and count > 1
+        size = max(_BATCH_LANES // self._facts.largest_block, _RESIDENT_PROGRAMS if may_wait else 1)
+        sizes = [size, 1] if rules.batched else [1, size]
+        yield in_batches(sizes[0])
+        if may_wait:
+            yield in_batches(sizes[1])
+            yield in_batches(1, direction=-1)
+
+    def _bind(self, memory: Memory, name: int, type_: Type, argument: Argument) -> Value:
+        form, value = format_of(type_.element), argument.value
+        if not isinstance(value, torch.Tensor):
+            if type_.is_pointer:
+                return Pointer((), np.array([value], np.int64) // form.width, form.width)
+            return form.round(np.array([value]))
+        region = memory.region(argument.name, value, argument.dtype, written=name in self._facts.written)
+        start = region.layout.start * region.layout.width // form.width
+        pointer = Pointer((region,), np.array([start]), form.width)
+        if argument.described is None:
+            return pointer
+        shape, strides = (np.array([sizes], np.int64) for sizes in argument.described)
+        return Descriptor(pointer, shape, strides, np.array([argument.pads_with_nan]))

@@ -1,0 +1,93 @@
+"""The state of a launch in progress, and of a batch of its programs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from kverify._triton.machine.formats import Array
+from kverify._triton.machine.ir import Block, Op
+from kverify._triton.machine.races import Races
+from kverify._triton.machine.regions import Layout, Memory
+from kverify._triton.machine.values import Value, rows_of
+
+
+@dataclass
+class Trace:
+    """What launches have shown so far. It outlives them."""
+
+    warnings: dict[tuple[str, str], str] = field(default_factory=dict)  # the first of each kind and line
+    reached: set[Block | Op] = field(default_factory=set)  # blocks entered, and accesses with a live lane
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a grid is run, and what it is forgiven."""
+
+    # The tensors that the caller cut views from. To reach from a view into the rest is then a warning.
+    wholes: Mapping[torch.UntypedStorage, Layout] = field(default_factory=dict)
+    # Someone will look for poison in the results, so it may be carried from one buffer to another.
+    results_are_checked: bool = False
+    batched: bool = True
+
+
+@dataclass
+class Run:
+    """One attempt at a launch."""
+
+    kernel_name: str
+    grid: tuple[int, int, int]
+    memory: Memory
+    races: Races
+    rules: Rules
+    trace: Trace
+    loop_budget: int
+    writes: int = 0  # grows whenever memory may have changed
+    causes: dict[int, tuple[Op, str, object]] = field(default_factory=dict)  # of undefined lanes, by mark
+    printed: list[str] = field(default_factory=list)
+
+    def program(self, number: int) -> str:
+        x, y, z = self.grid
+        ids = (number % x, number // x % y, number // (x * y))
+        shown = ids if z > 1 else ids[:2] if y > 1 else ids[0]
+        return f"program {shown}"
+
+    def message(self, op: Op, text: str) -> str:
+        return f"{self.kernel_name}: {text}\n  {op.where}"
+
+    def warn(self, op: Op, kind: str, text: str) -> None:
+        self.trace.warnings.setdefault((kind, op.where), self.message(op, text))
+
+
+class Frame(dict[int, Value]):
+    """The variables of a batch of programs. A subset of a batch fetches its share of them on first use."""
+
+    __slots__ = ("_parent", "_rows", "programs", "run")
+
+    def __init__(self, run: Run, programs: Array) -> None:
+        self.run = run
+        self.programs = programs
+
+    def subset(self, rows: Array) -> "Frame":
+        frame = Frame(self.run, self.programs[rows])
+        frame._parent, frame._rows = self, rows
+        return frame
+
+    def __missing__(self, name: int) -> Value:
+        value = self[name] = rows_of(self._parent[name], self._rows)
+        return value
+
+    _parent: "Frame"
+    _rows: Array
+
+    def program_at(self, lanes: Array) -> str:
+        """Names the first program that has a true lane."""
+        return self.run.program(int(self.programs[np.argwhere(lanes)[0][0]]))
+
+
+# A translated region: from a frame and the region's arguments to what it yields.
+Body = Callable[[Frame, Sequence[Value]], Sequence[Value]]
+# A translated op that needs its frame: from that and the operands to the results.
+Effect = Callable[..., Sequence[Value]]

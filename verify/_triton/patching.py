@@ -1,0 +1,27 @@
+"""Replaces attributes for the length of a block."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+Patch = tuple[Any, str, Any]  # the owner, the attribute's name, its new value
+
+_ABSENT = object()
+
+
+@contextmanager
+def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    """What an owner only inherited is deleted afterwards, so that it inherits it again."""
+    undo = []
+    try:
+        for owner, name, value in patches:
+            is_slot = name in ("__class__", "__dict__")
+            undo.append((owner, name, getattr(owner, name) if is_slot else vars(owner).get(name, _ABSENT)))
+            setattr(owner, name, value)
+        yield
+    finally:
+        for owner, name, original in reversed(undo):
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)

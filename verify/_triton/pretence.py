@@ -1,0 +1,115 @@
+"""Makes CPU tensors look as if they were on a GPU, to a kernel's wrapper but not to torch itself."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType, ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kverify._triton.binding import HOPPER
+from kverify._triton.driver import CUDA_ANSWERS, DEVICE, StandInDriver
+from kverify._triton.internals import driver_config
+from kverify._triton.machine.regions import ADDRESSED, Layout
+from kverify._triton.patching import Patch, patched
+
+# For each storage, the first tensor that a wrapper cut a view from.
+WHOLES: WeakKeyDictionary[torch.UntypedStorage, Layout] = WeakKeyDictionary()
+
+_CUTS = frozenset(
+    {"__getitem__", "as_strided", "chunk", "diagonal", "narrow", "select", "split", "tensor_split", "unbind"}
+)
+
+_run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+
+@contextmanager
+def pretending(*, redirects: bool) -> Iterator[None]:
+    """With `redirects`, what is asked for on "cuda" is made on the CPU."""
+    with patched(_PATCHES):
+        if not redirects:
+            yield
+            return
+        with patched([(torch.autograd, "_engine_run_backward", _redirected(_run_backward))]), _Redirect():
+            yield
+
+
+def _is_wrapper(frame: FrameType) -> bool:
+    """Whether code is the user's, and so is to be told that there is a GPU."""
+    module = frame.f_globals.get("__name__") or ""
+    return module.partition(".")[0] != "torch" and not module.startswith("kverify._")
+
+
+def _tensor_property(name: str, answer: object) -> Patch:
+    read = getattr(torch._C.TensorBase, name).__get__
+    is_cpu = torch._C.TensorBase.is_cpu.__get__  # type: ignore[attr-defined]
+
+    def get(tensor: torch.Tensor) -> object:
+        with torch._C.DisableTorchFunction():
+            if _is_wrapper(sys._getframe(1)) and is_cpu(tensor):
+                return answer
+        return read(tensor)
+
+    return torch.Tensor, name, property(get)
+
+
+class _CudaModule(ModuleType):
+    """`torch.cuda`, with other members for wrappers. To torch its own stay in place, classes included."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in CUDA_ANSWERS and _is_wrapper(sys._getframe(1)):
+            return CUDA_ANSWERS[name]
+        return super().__getattribute__(name)
+
+
+def _data_ptr(tensor: torch.Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        address = torch._C.TensorBase.data_ptr(tensor)
+        ADDRESSED.add(tensor.untyped_storage())
+    return address
+
+
+def _names_a_gpu(device: object) -> bool:
+    if type(device) is torch.device:
+        return device.type == "cuda"
+    return type(device) is int or (type(device) is str and device.startswith("cuda"))
+
+
+class _Redirect(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if func is torch.device:
+            return func(*args, **kwargs)
+        if "device" in kwargs and _names_a_gpu(kwargs["device"]):
+            kwargs = {**kwargs, "device": "cpu"}
+        if name == "to" and len(args) > 1 and _names_a_gpu(args[1]):
+            args = (args[0], "cpu", *args[2:])
+        elif name in ("cuda", "pin_memory"):
+            return args[0]
+        elif name in _CUTS and args and _is_wrapper(sys._getframe(1)) and torch._C._has_storage(args[0]):
+            WHOLES.setdefault(args[0].untyped_storage(), Layout.of(args[0]))
+        return func(*args, **kwargs)
+
+
+def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A mode is off while it handles a call, but `backward` and custom ops run wrappers too."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _Redirect():
+            return function(*args, **kwargs)
+
+    return call
+
+
+_PATCHES: list[Patch] = [
+    (driver_config, "_active", StandInDriver(HOPPER)),
+    (torch.cuda, "__class__", _CudaModule),
+    (torch.Tensor, "data_ptr", _data_ptr),
+    _tensor_property("is_cuda", True),
+    _tensor_property("is_cpu", False),
+    _tensor_property("device", DEVICE),
+]

@@ -1,0 +1,91 @@
+"""The blocks inside which Triton launches are taken over."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from kverify._poison import poisoned_allocations
+from kverify._triton.autotune import Tuning
+from kverify._triton.internals import Autotuner, InterpretedFunction, JITFunction
+from kverify._triton.launchers import CpuLauncher, GpuLauncher
+from kverify._triton.machine.state import Rules
+from kverify._triton.patching import patched
+from kverify._triton.pretence import WHOLES, pretending
+from kverify._triton.record import Launches
+from kverify._triton.targets import target_named
+from kverify.errors import UsageError
+
+# Innermost last. It is shared by all threads, as CUDA runs a backward pass in a thread of its own.
+_launchers: list[CpuLauncher | GpuLauncher] = []
+
+
+@contextmanager
+def interpret(*, batched: bool = True) -> Iterator[None]:
+    """Run every Triton launch in the block on the CPU, with the memory checks on.
+
+    Wrappers see an H100. A fault raises `kverify.errors.KernelFault` from the launch, and what a GPU would
+    get right only by luck is a `RuntimeWarning` at the end of the block. With `batched=False` the programs
+    of a grid run one after another, which is slower and gives the same results.
+    """
+    if _launchers and isinstance(_launchers[-1], CpuLauncher) and _launchers[-1].rules.batched == batched:
+        yield
+        return
+    launches = Launches()
+    launcher = CpuLauncher(launches, Rules(batched=batched), compile_for=())
+    taken_over = _taken_over(launcher, Tuning(config=0, first_call=False, launches=launches))
+    # Beside a real GPU, "cuda" keeps its meaning: a launch copies such tensors to the CPU and back.
+    with taken_over, pretending(redirects=not torch.cuda.is_available()), poisoned_allocations():
+        yield
+    for text in launches.warnings:
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
+
+
+def importing() -> AbstractContextManager[object]:
+    """Give a module that is being imported a GPU's answers, on a machine that has no GPU."""
+    return nullcontext() if torch.cuda.is_available() else watch("cpu")
+
+
+@contextmanager
+def watch(
+    device: str, *, config: int = 0, first_call: bool = False, compile_for: Sequence[str] = ()
+) -> Iterator[Launches]:
+    """Record the launches of one call of a kernel, and run them on the CPU or let them run on CUDA.
+
+    Autotuners take their config number `config`, after trials if this is to be a `first_call`. Each kernel
+    must also compile for the targets in `compile_for`. The caller is to poison allocations, and to look for
+    poison in the results.
+    """
+    if device not in ("cpu", "cuda"):
+        raise UsageError(f"unknown device {device!r}. The devices are: cpu, cuda")
+    for name in compile_for:
+        target_named(name)
+    launches = Launches()
+    tuning = Tuning(config, first_call, launches)
+    if device == "cuda":
+        with _taken_over(GpuLauncher(launches, compile_for), tuning):
+            yield launches
+    else:
+        launcher = CpuLauncher(launches, Rules(wholes=WHOLES, results_are_checked=True), compile_for)
+        with _taken_over(launcher, tuning), pretending(redirects=True):
+            yield launches
+
+
+@contextmanager
+def _taken_over(launcher: CpuLauncher | GpuLauncher, tuning: Tuning) -> Iterator[None]:
+    def launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        return launcher.run(kernel, args, kwargs, grid, warmup)
+
+    def tune(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return tuning.run(tuner, args, kwargs)
+
+    _launchers.append(launcher)
+    try:
+        with patched(
+            [(JITFunction, "run", launch), (InterpretedFunction, "run", launch), (Autotuner, "run", tune)]
+        ):
+            yield
+    finally:
+        _launchers.pop()
