@@ -23,6 +23,9 @@ POISON_BITS: dict[torch.dtype, int] = {
     **dict.fromkeys([torch.int8, torch.uint8], 0x5A),
 }
 
+# Any other op is a custom one, whose body may be a kernel's wrapper.
+TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
+
 _INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _FACTORIES = {
@@ -58,7 +61,7 @@ def _poison(tensor: torch.Tensor, first_byte: int = 0) -> None:
     first = first_byte // dtype.itemsize
     if count > first:
         bits = torch.empty(0, dtype=_INTEGER_OF_WIDTH[dtype.itemsize], device=tensor.device)
-        bits.set_(tensor.untyped_storage(), first, (count - first,))
+        bits.set_(tensor.untyped_storage(), first, (count - first,), (1,))
         bits.fill_(POISON_BITS.get(dtype, 1))
 
 
@@ -82,7 +85,7 @@ class _PoisonMode(TorchDispatchMode):
             result = func(*args, **kwargs)
             _poison(result, kept)
             return result
-        if packet is not None and func.namespace not in ("aten", "prim", "prims"):
+        if packet is not None and func.namespace not in TORCH_NAMESPACES:
             return self._call_custom_op(func, args, kwargs)
         result = func(*args, **kwargs)
         if packet in _FACTORIES and "out" not in kwargs:

@@ -1,4 +1,4 @@
-"""What Triton's driver and `torch.cuda` answer on an H100."""
+"""What Triton's driver and `torch.cuda` answer on an H200."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ import torch
 
 @dataclass(frozen=True)
 class DeviceProperties:
-    name: str = "NVIDIA H100 80GB HBM3"
+    name: str = "NVIDIA H200"
     major: int = 9
     minor: int = 0
     multi_processor_count: int = 132
-    total_memory: int = 80 << 30
-    L2_cache_size: int = 50 << 20
+    total_memory: int = 143_155 << 20
+    L2_cache_size: int = 60 << 20
     warp_size: int = 32
     max_threads_per_block: int = 1024
     max_threads_per_multi_processor: int = 2048
@@ -27,7 +27,7 @@ class DeviceProperties:
     is_multi_gpu_board: int = 0
 
 
-H100 = DeviceProperties()
+H200 = DeviceProperties()
 
 
 class StandInDevice(str):
@@ -103,10 +103,10 @@ CUDA_ANSWERS: dict[str, Any] = {
     "is_current_stream_capturing": _always(False),
     "device_count": _always(1),
     "current_device": _always(0),
-    "get_device_name": _always(H100.name),
-    "get_device_capability": _always((H100.major, H100.minor)),
-    "get_device_properties": _always(H100),
-    "mem_get_info": _always((H100.total_memory, H100.total_memory)),
+    "get_device_name": _always(H200.name),
+    "get_device_capability": _always((H200.major, H200.minor)),
+    "get_device_properties": _always(H200),
+    "mem_get_info": _always((H200.total_memory, H200.total_memory)),
     **dict.fromkeys(["current_stream", "default_stream"], _always(_Stream())),
     **dict.fromkeys(["set_device", "synchronize"], _always(None)),
     **dict.fromkeys(["device", "device_of", "stream"], _DeviceContext),
@@ -114,13 +114,13 @@ CUDA_ANSWERS: dict[str, Any] = {
 }
 
 _DRIVER_PROPERTIES = {
-    "max_shared_mem": H100.shared_memory_per_block_optin,
-    "max_num_regs": H100.regs_per_multiprocessor,
-    "multiprocessor_count": H100.multi_processor_count,
-    "warpSize": H100.warp_size,
+    "max_shared_mem": H200.shared_memory_per_block_optin,
+    "max_num_regs": H200.regs_per_multiprocessor,
+    "multiprocessor_count": H200.multi_processor_count,
+    "warpSize": H200.warp_size,
     "sm_clock_rate": 1_980_000,
-    "mem_clock_rate": 2_619_000,
-    "mem_bus_width": 5120,
+    "mem_clock_rate": 3_201_000,
+    "mem_bus_width": 6016,
 }
 
 

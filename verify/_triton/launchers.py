@@ -2,6 +2,7 @@
 
 import operator
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,17 +13,18 @@ from typing import Any
 import torch
 
 from kverify._triton.binding import HOPPER, Call, bind
-from kverify._triton.driver import H100
+from kverify._triton.driver import H200
 from kverify._triton.internals import JITFunction
-from kverify._triton.lowering import lower
+from kverify._triton.lowering import Lowered, lower
 from kverify._triton.machine.state import Rules
 from kverify._triton.record import Launches
 from kverify._triton.rejection import COMPILER_ERRORS, UnusableConfig, rejections
 from kverify._triton.stock import compilable, front_end_restored
 from kverify._triton.targets import require_compiles
-from kverify.errors import KernelFault
+from kverify.errors import KernelFault, KverifyError, UnsupportedError
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_DEPTH_OF_A_LAUNCH = 5  # frames from `_execute` up to the line that says `kernel[grid](...)`
 _TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]+xf32>")
 
 _launch_on_gpu = JITFunction.run
@@ -32,7 +34,8 @@ _launch_on_gpu = JITFunction.run
 class CpuLauncher:
     launches: Launches
     rules: Rules
-    compile_for: Sequence[str]
+    compile_for: Sequence[str] = ()
+    emits_warnings: bool = False
 
     def run(
         self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any, warmup: bool
@@ -47,14 +50,25 @@ class CpuLauncher:
             for target in self.compile_for:
                 require_compiles(kernel, target, args, kwargs)
         if not warmup:
-            sizes = _grid_sizes(call, grid)
-            trace = self.launches.traces[lowered]
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                try:
-                    lowered.kernel.launch(sizes, list(call.arguments()), self.rules, trace)
-                finally:
-                    self.launches.tf32 |= trace.tf32
+            self._execute(lowered, call, _grid_sizes(call, grid))
         return CompiledStandIn(kernel, call)
+
+    def _execute(self, lowered: Lowered, call: Call, grid: tuple[int, int, int]) -> None:
+        trace = self.launches.traces[lowered]
+        known = len(trace.warnings)
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                lowered.kernel.launch(grid, list(call.arguments()), self.rules, trace)
+        except KverifyError as error:
+            raise error.with_traceback(None) from None
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            text = f"kverify failed to run {lowered.kernel.name}, which is not the kernel's fault: {error!r}"
+            raise UnsupportedError(text) from error
+        finally:
+            self.launches.tf32 |= trace.tf32
+        if self.emits_warnings:
+            for text in list(trace.warnings.values())[known:]:
+                warnings.warn(text, RuntimeWarning, stacklevel=_DEPTH_OF_A_LAUNCH)
 
 
 @dataclass(frozen=True)
@@ -78,11 +92,11 @@ class GpuLauncher:
 
 
 class CompiledStandIn:
-    """What a launch returns. Wrappers size grids by its figures, which are a small kernel's, not this one's."""
+    """What a launch returns. Wrappers size grids by its figures, which are those of a typical kernel."""
 
     n_regs = 32
     n_spills = 0
-    n_max_threads = H100.max_threads_per_block
+    n_max_threads = H200.max_threads_per_block
 
     def __init__(self, kernel: Any, call: Call) -> None:
         self._kernel = kernel
@@ -109,9 +123,9 @@ class CompiledStandIn:
 
 
 def _require_launchable(call: Call) -> None:
-    threads = (call.options.get("num_warps") or 1) * H100.warp_size
-    if threads > H100.max_threads_per_block:
-        limit = H100.max_threads_per_block
+    threads = (call.options.get("num_warps") or 1) * H200.warp_size
+    if threads > H200.max_threads_per_block:
+        limit = H200.max_threads_per_block
         raise UnusableConfig(f"{call.function.__name__} asks for {threads} threads, and a GPU allows {limit}")
 
 

@@ -1,8 +1,9 @@
 """Makes CPU tensors look as if they were on a GPU, to a kernel's wrapper but not to torch itself."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kverify._poison import TORCH_NAMESPACES
 from kverify._triton.binding import HOPPER
 from kverify._triton.driver import CUDA_ANSWERS, DEVICE, StandInDriver
 from kverify._triton.internals import driver_config
@@ -29,12 +31,14 @@ _run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined
 @contextmanager
 def pretending(*, redirects: bool) -> Iterator[None]:
     """With `redirects`, what is asked for on "cuda" is made on the CPU."""
-    with patched(_PATCHES):
-        if not redirects:
-            yield
-            return
-        with patched([(torch.autograd, "_engine_run_backward", _redirected(_run_backward))]), _Redirect():
-            yield
+    with ExitStack() as stack:
+        stack.enter_context(patched(_PATCHES))
+        if "torch._dynamo" in sys.modules:  # else nothing has been through torch.compile
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if redirects:
+            stack.enter_context(patched([(torch.autograd, "_engine_run_backward", _redirected_backward)]))
+            stack.enter_context(_Redirect())
+        yield
 
 
 def _is_wrapper(frame: FrameType) -> bool:
@@ -79,11 +83,14 @@ def _names_a_gpu(device: object) -> bool:
 
 
 class _Redirect(TorchFunctionMode):
+    """A mode is off while it handles a call. Backward passes and custom ops run wrappers, so turn it on."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if func is torch.device:
-            return func(*args, **kwargs)
+            stays = args and args[0] is DEVICE and _is_wrapper(sys._getframe(1))
+            return DEVICE if stays else func(*args, **kwargs)
         if "device" in kwargs and _names_a_gpu(kwargs["device"]):
             kwargs = {**kwargs, "device": "cpu"}
         if name == "to" and len(args) > 1 and _names_a_gpu(args[1]):
@@ -92,17 +99,33 @@ class _Redirect(TorchFunctionMode):
             return args[0]
         elif name in _CUTS and args and _is_wrapper(sys._getframe(1)) and torch._C._has_storage(args[0]):
             WHOLES.setdefault(args[0].untyped_storage(), Layout.of(args[0]))
+        elif op := _custom_op(func):
+            with _cpu_kernel_for(op), self:
+                return torch._C._dispatch_call_boxed(op._handle, *args, **kwargs)
         return func(*args, **kwargs)
 
 
-def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A mode is off while it handles a call, but `backward` and custom ops run wrappers too."""
+def _redirected_backward(*args: Any, **kwargs: Any) -> Any:
+    with _Redirect():
+        return _run_backward(*args, **kwargs)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with _Redirect():
-            return function(*args, **kwargs)
 
-    return call
+def _custom_op(func: Any) -> Any:
+    if isinstance(func, torch._ops.OpOverloadPacket) and func.overloads() == ["default"]:
+        func = func.default
+    return func if type(func) is torch._ops.OpOverload and func.namespace not in TORCH_NAMESPACES else None
+
+
+@contextmanager
+def _cpu_kernel_for(op: Any) -> Iterator[None]:
+    """An op that is registered for CUDA alone runs that implementation."""
+    cuda = torch._C.DispatchKey.CUDA
+    if op.has_kernel_for_dispatch_key(cuda) and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU):
+        with torch.library._scoped_library(op.namespace, "IMPL") as library:
+            library.impl(op, partial(op.redispatch, torch._C.DispatchKeySet(cuda)), "CPU")
+            yield
+    else:
+        yield
 
 
 _PATCHES: list[Patch] = [

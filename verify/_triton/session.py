@@ -1,6 +1,5 @@
 """The blocks inside which Triton launches are taken over."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -26,21 +25,19 @@ _launchers: list[CpuLauncher | GpuLauncher] = []
 def interpret(*, batched: bool = True) -> Iterator[None]:
     """Run every Triton launch in the block on the CPU, with the memory checks on.
 
-    Wrappers see an H100. A fault raises `kverify.errors.KernelFault` from the launch, and what a GPU would
-    get right only by luck is a `RuntimeWarning` at the end of the block. With `batched=False` the programs
-    of a grid run one after another, which is slower and gives the same results.
+    Wrappers see an H200. A fault raises `kverify.errors.KernelFault` from the launch, and what a GPU would
+    get right only by luck is a `RuntimeWarning`. With `batched=False` the programs of a grid run one after
+    another, which is slower and gives the same results.
     """
     if _launchers and isinstance(_launchers[-1], CpuLauncher) and _launchers[-1].rules.batched == batched:
         yield
         return
     launches = Launches()
-    launcher = CpuLauncher(launches, Rules(batched=batched), compile_for=())
+    launcher = CpuLauncher(launches, Rules(batched=batched), emits_warnings=True)
     taken_over = _taken_over(launcher, Tuning(config=0, first_call=False, launches=launches))
     # Beside a real GPU, "cuda" keeps its meaning: a launch copies such tensors to the CPU and back.
     with taken_over, pretending(redirects=not torch.cuda.is_available()), poisoned_allocations():
         yield
-    for text in launches.warnings:
-        warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
 def importing() -> AbstractContextManager[object]:

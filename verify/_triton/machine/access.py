@@ -18,7 +18,7 @@ MISALIGNED = -(1 << 59)
 
 
 def is_misaligned(offsets: Array) -> Array:
-    return np.abs(offsets - MISALIGNED) < 1 << 48
+    return (offsets > MISALIGNED - (1 << 48)) & (offsets < MISALIGNED + (1 << 48))
 
 
 class Access:

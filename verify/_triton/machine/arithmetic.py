@@ -17,7 +17,19 @@ _exp2 = through_torch(torch.exp2)
 
 def _exp(x: Array) -> Array:
     """A GPU scales by log2(e) in fp32 first, so its error grows with the argument."""
-    return np.exp(x) if x.dtype == np.float64 else _exp2(x * np.float32(np.log2(np.e)))
+    result: Array = np.exp(x) if x.dtype == np.float64 else _exp2(x * np.float32(np.log2(np.e)))
+    return result
+
+
+def _flushed(x: Array) -> Array:
+    """Some of a GPU's fp32 instructions take subnormals for zero, and give zero for them."""
+    result: Array = x if x.dtype == np.float64 else x * (np.abs(x) >= np.finfo(np.float32).tiny)
+    return result
+
+
+def _remainder(a: Array, b: Array) -> Array:
+    """A GPU goes by way of the rounded quotient, which C's fmod does not."""
+    return np.where(np.isinf(b), a, fused_multiply_add(-np.trunc(a / b), b, a))
 
 
 def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
@@ -40,6 +52,14 @@ def multiply_high(a: Array, b: Array) -> Array:
     return result
 
 
+# Triton's functions and libdevice's of these names are the same instructions.
+FLUSHING: dict[str, Function] = {
+    "sqrt": lambda x: np.sqrt(_flushed(x)),
+    "rsqrt": lambda x: 1 / np.sqrt(_flushed(x)),
+    "exp2": lambda x: _flushed(_exp2(x)),
+    "floor": lambda x: np.floor(_flushed(x)),
+    "ceil": lambda x: np.ceil(_flushed(x)),
+}
 # Results that a narrow float must round.
 _ROUNDED: dict[str, Function] = {
     "arith.addf": np.add,
@@ -49,27 +69,23 @@ _ROUNDED: dict[str, Function] = {
     "tt.precise_divf": np.divide,
     "tt.approx_divf": np.divide,
     "tt.precise_sqrt": np.sqrt,
-    "math.sqrt": np.sqrt,
-    "math.rsqrt": lambda x: 1 / np.sqrt(x),
+    "arith.remf": _remainder,
     "math.exp": _exp,
-    "math.exp2": _exp2,
     "math.log": np.log,
     "math.log2": np.log2,
     "math.sin": np.sin,
     "math.cos": np.cos,
     "math.erf": through_torch(torch.erf),
     "math.fma": fused_multiply_add,
+    **{f"math.{name}": function for name, function in FLUSHING.items()},
 }
 _EXACT: dict[str, Function] = {
     "arith.negf": np.negative,
-    "arith.remf": np.fmod,
     "arith.maxnumf": np.fmax,
     "arith.minnumf": np.fmin,
     "arith.maximumf": np.maximum,
     "arith.minimumf": np.minimum,
     "math.absf": np.abs,
-    "math.floor": np.floor,
-    "math.ceil": np.ceil,
     "arith.andi": np.bitwise_and,
     "arith.ori": np.bitwise_or,
     "arith.xori": np.bitwise_xor,
@@ -99,8 +115,8 @@ _UNSIGNED: dict[str, Function] = {
 _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 _INTEGER_TESTS = (np.equal, np.not_equal, *_ORDERINGS, *_ORDERINGS)
 _FIRST_UNSIGNED_TEST = 6
-# The first half of MLIR's CmpFPredicate, all false on NaN. Predicate 15 - n is the negation of n.
-_ORDERED_TESTS: tuple[Function, ...] = (
+# In the order of MLIR's CmpFPredicate: those that are false on NaN, then those that are true.
+_FLOAT_TESTS: tuple[Function, ...] = (
     lambda a, b: (a < b) & (a > b),
     np.equal,
     np.greater,
@@ -109,6 +125,14 @@ _ORDERED_TESTS: tuple[Function, ...] = (
     np.less_equal,
     lambda a, b: (a < b) | (a > b),
     lambda a, b: (a == a) & (b == b),
+    lambda a, b: ~((a < b) | (a > b)),
+    lambda a, b: ~(a <= b),
+    lambda a, b: ~(a < b),
+    lambda a, b: ~(a >= b),
+    lambda a, b: ~(a > b),
+    np.not_equal,
+    lambda a, b: (a != a) | (b != b),
+    lambda a, b: ~((a < b) & (a > b)),
 )
 
 
@@ -138,14 +162,6 @@ def _compare_integers(op: Op) -> Function:
     return (lambda a, b: test(signed(a), signed(b))) if op.operand_types[0].element == "i1" else test
 
 
-def _compare_floats(op: Op) -> Function:
-    predicate = op.integer("predicate")
-    if predicate < len(_ORDERED_TESTS):
-        return _ORDERED_TESTS[predicate]
-    opposite = _ORDERED_TESTS[15 - predicate]
-    return lambda a, b: ~opposite(a, b)
-
-
 def _clamp(op: Op) -> Function:
     if op.integer("propagateNan") == _PROPAGATE_NAN:
         return lambda x, low, high: np.minimum(np.maximum(x, low), high)
@@ -157,6 +173,6 @@ LANEWISE: dict[str, Callable[[Op], Function]] = {
     **dict.fromkeys(_EXACT, lambda op: _EXACT[op.name]),
     **dict.fromkeys([*_SIGNED, *_UNSIGNED], _integer),
     "arith.cmpi": _compare_integers,
-    "arith.cmpf": _compare_floats,
+    "arith.cmpf": lambda op: _FLOAT_TESTS[op.integer("predicate")],
     "tt.clampf": _clamp,
 }

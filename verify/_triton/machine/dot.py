@@ -20,7 +20,7 @@ Product = Callable[[Array, Array, Array], Array]
 
 
 def _ieee(a: Array, b: Array, accumulator: Array) -> Array:
-    return np.add(a @ b, accumulator)
+    return np.asarray(a @ b + accumulator)
 
 
 def _tf32(a: Array, b: Array, accumulator: Array) -> Array:
@@ -45,7 +45,7 @@ def _into_fp16(a: Array, b: Array, accumulator: Array) -> Array:
 
 def _integers(a: Array, b: Array, accumulator: Array) -> Array:
     exact = a.astype(np.float64) @ b.astype(np.float64)
-    return np.add(exact.astype(np.int64).astype(accumulator.dtype), accumulator)
+    return np.asarray(exact.astype(np.int64).astype(accumulator.dtype) + accumulator)
 
 
 def _product(op: Op) -> Product:

@@ -27,6 +27,7 @@ class Facts:
     written: frozenset[int]  # pointers that may lead to a write, `TABLE` among them
     has_volatile_loads: bool
     synchronises: bool  # whether a program can learn how far the others have got
+    may_wait: bool  # whether it can also loop until they have got further
     largest_block: int
 
 
@@ -44,13 +45,14 @@ def facts_of(functions: Mapping[str, Op]) -> Facts:
         written=_written(ops, functions),
         has_volatile_loads=volatile,
         synchronises=volatile or observes,
+        may_wait=(volatile or observes) and any(op.name in ("scf.while", "tt.atomic_poll") for op in ops),
         largest_block=max((math.prod(type_.shape) for op in ops for type_ in op.result_types), default=1),
     )
 
 
 def _written(ops: Sequence[Op], functions: Mapping[str, Op]) -> frozenset[int]:
     """Pointers that meet in one op are taken for one another, which can only find too many."""
-    neighbours = defaultdict(list)
+    neighbours: dict[int, list[int]] = defaultdict(list)
     for op in ops:
         group = list(_pointers_met(op, functions))
         for pointer in group:

@@ -92,7 +92,9 @@ def through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Array]
     """A torch function that takes and gives arrays, for what numpy lacks or does slowly."""
 
     def call(*arrays: Array) -> Array:
-        return function(*(torch.from_numpy(np.require(array, requirements="CW")) for array in arrays)).numpy()
+        return function(
+            *(torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in arrays)
+        ).numpy()
 
     return call
 

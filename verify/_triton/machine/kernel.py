@@ -47,8 +47,10 @@ _INSTRUCTIONS = Instructions(
 
 # The lanes of a batch's largest block. It bounds memory, and keeps arrays in the processor's cache.
 _BATCH_LANES = 1 << 17
-# Programs may wait for one another only if a GPU runs them at once: about one for each multiprocessor.
+# Programs may wait for one another only if a GPU runs them at once: about two for each multiprocessor.
 _RESIDENT_PROGRAMS = 264
+# A batch is stuck if two of its programs want one lock, which near neighbours often do not.
+_SMALLER_BATCHES = (64, 8, 1)
 # The turns that any one loop may take, beyond two for each element of the largest argument.
 _SPARE_TURNS = 1 << 16
 
@@ -78,7 +80,7 @@ class Kernel:
     ) -> None:
         """Run a grid. If programs wait for one another in vain, undo their work and try another order."""
         count = math.prod(grid)
-        memory = Memory(writes_through_tables=TABLE in self._facts.written, undoable=self._facts.synchronises)
+        memory = Memory(writes_through_tables=TABLE in self._facts.written, undoable=self._facts.may_wait)
         parameters = zip(self._entry.arguments, self._entry.argument_types, arguments, strict=True)
         largest = max((a.value.numel() for a in arguments if isinstance(a.value, torch.Tensor)), default=0)
         with np.errstate(all="ignore"):
@@ -112,13 +114,13 @@ class Kernel:
             for start in range(0, count, size)[::direction]:
                 yield np.arange(start, min(start + size, count), dtype=np.int32)
 
-        may_wait = self._facts.synchronises and count > 1
-        size = max(_BATCH_LANES // self._facts.largest_block, _RESIDENT_PROGRAMS if may_wait else 1)
-        sizes = [size, 1] if rules.batched else [1, size]
-        yield in_batches(sizes[0])
-        if may_wait:
-            yield in_batches(sizes[1])
-            yield in_batches(1, direction=-1)
+        size = max(_BATCH_LANES // self._facts.largest_block, 1)
+        if not self._facts.may_wait or count == 1:
+            yield in_batches(size if rules.batched else 1)
+            return
+        sizes = sorted({min(size, count) for size in (max(size, _RESIDENT_PROGRAMS), *_SMALLER_BATCHES)})
+        yield from map(in_batches, reversed(sizes) if rules.batched else sizes)
+        yield in_batches(1, direction=-1)
 
     def _bind(self, memory: Memory, name: int, type_: Type, argument: Argument) -> Value:
         form, value = format_of(type_.element), argument.value

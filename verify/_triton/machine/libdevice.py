@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from kverify._triton.machine.arithmetic import Function, fused_multiply_add, multiply_high
+from kverify._triton.machine.arithmetic import FLUSHING, Function, fused_multiply_add, multiply_high
 from kverify._triton.machine.casts import saturated
 from kverify._triton.machine.formats import Array, Format, format_of, through_torch, unsigned
 from kverify._triton.machine.ir import Op
@@ -30,15 +30,16 @@ def _gamma(x: Array) -> Array:
 
 def _sin_pi(x: Array) -> Array:
     nearest = np.rint(x)
-    return np.multiply(np.sin(np.pi * (x - nearest)), 1 - 2 * (nearest % 2))
+    sine = np.sin(np.pi * (x - nearest))
+    return np.asarray(np.where(nearest % 2 == 0, sine, -sine))
 
 
 def _exponent(x: Array) -> Array:
     return np.where(np.isfinite(x) & (x != 0), np.frexp(x)[1] - 1, np.log2(np.abs(x)))
 
 
-_NUMPY_NAMES = """cbrt ceil copysign cos cosh exp exp2 expm1 fabs floor fmod hypot isinf isnan ldexp log log10
-    log1p log2 rint signbit sin sinh sqrt tan tanh trunc"""
+_NUMPY_NAMES = """cbrt copysign cos cosh exp expm1 fabs fmod hypot isinf isnan ldexp log log10 log1p log2 rint
+    signbit sin sinh tan tanh trunc"""
 _SPECIAL_NAMES = {
     "erf": "erf",
     "erfc": "erfc",
@@ -74,7 +75,6 @@ _OF_FLOATS: dict[str, Function] = {
     "normcdf": lambda x: through_torch(torch.erfc)(x / -math.sqrt(2)) / 2,
     "rcbrt": lambda x: 1 / np.cbrt(x),
     "remainder": lambda x, y: np.where(np.isinf(y) & np.isfinite(x), x, x - np.rint(x / y) * y),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
     "saturate": lambda x: np.fmin(np.fmax(x, 0), 1),
     "scalbn": np.ldexp,
     "sinpi": _sin_pi,
@@ -186,6 +186,8 @@ def _extern(op: Op) -> Function:
     if mode in _TO_WHOLE and (function := _with_rounding_mode(stem, mode, form)):
         return function
     for spelling in (name, name.removesuffix("f"), name.removesuffix("d")):
+        if spelling in FLUSHING:
+            return FLUSHING[spelling]
         if spelling in _OF_FLOATS:
             return _in_float64(_OF_FLOATS[spelling], form)
     raise UnsupportedError(f"the external function {symbol} is not modelled on the CPU")

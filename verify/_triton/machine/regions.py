@@ -48,7 +48,9 @@ class Layout:
             strides = (*(stride * scale for stride in self.strides), 1)
             np.ndarray((*self.shape, scale), np.bool_, owned, self.start * scale, strides)[...] = True
         group = width // unit
-        return owned if group == 1 else owned[: len(owned) // group * group].reshape(-1, group).all(axis=1)
+        if group == 1:
+            return owned
+        return np.asarray(owned[: len(owned) // group * group].reshape(-1, group).all(axis=1))
 
     def index(self, offset: int) -> tuple[int, ...] | None:
         """The index of the element that lies `offset` elements after the first, if one is found."""

@@ -1,0 +1,147 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import kverify as kv
+from kverify.errors import KernelFault, MemoryFault
+
+
+@pytest.fixture(params=[True, False], ids=["batched", "one_by_one"], autouse=True)
+def _interpreting(request):
+    with kv.interpret(batched=request.param):
+        yield
+
+
+@triton.jit
+def racy(x_ptr, HOW: tl.constexpr):
+    p = tl.program_id(0)
+    if HOW == "write":
+        tl.store(x_ptr + p // 2, p)
+    elif HOW == "accumulate":
+        tl.store(x_ptr, tl.load(x_ptr) + 1)
+    elif HOW == "shift in place":
+        tl.store(x_ptr + p, tl.load(x_ptr + p + 1) + 1)
+    elif HOW == "read a neighbour's result":
+        tl.store(x_ptr + p, p)
+        tl.store(x_ptr + 4 + p, tl.load(x_ptr + (p + 1) % 4))
+    elif HOW == "one program zeroes":
+        if p == 0:
+            tl.store(x_ptr, 0)
+        tl.atomic_add(x_ptr, 1)
+    elif HOW == "last program finishes":
+        tl.atomic_add(x_ptr, 1)
+        if p == 3:
+            tl.store(x_ptr + 1, tl.load(x_ptr))
+    elif HOW == "read before the lock":
+        total = tl.load(x_ptr + 1)
+        while tl.atomic_cas(x_ptr, 0, 1) == 1:
+            pass
+        tl.atomic_xchg(x_ptr, 0)
+        tl.store(x_ptr + 1, total + 1)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "write",
+        "accumulate",
+        "shift in place",
+        "read a neighbour's result",
+        "one program zeroes",
+        "last program finishes",
+        "read before the lock",
+    ],
+)
+def test_a_race_is_a_fault(how):
+    with pytest.raises(
+        MemoryFault, match=r"race between programs: program \d .* x_ptr\[\d\], which program \d"
+    ):
+        racy[(4,)](torch.zeros(8, dtype=torch.int32), how)
+
+
+@triton.jit
+def shift(x_ptr, out_ptr):
+    tl.store(out_ptr + tl.program_id(0), tl.load(x_ptr + tl.program_id(0)) + 1)
+
+
+def test_overlapping_arguments_race_and_identical_ones_do_not():
+    x = torch.zeros(5)
+    shift[(5,)](x, x)
+    assert x.tolist() == [1] * 5
+    with pytest.raises(MemoryFault, match="race"):
+        shift[(4,)](x[:4], x[1:])
+
+
+@triton.jit
+def add_under_lock(lock_ptr, total_ptr, groups, RELEASE: tl.constexpr):
+    group = tl.program_id(0) % groups
+    while tl.atomic_cas(lock_ptr + group, 0, 1) == 1:
+        pass
+    tl.store(total_ptr + group, tl.load(total_ptr + group) + tl.program_id(0))
+    tl.debug_barrier()
+    if RELEASE == "atomic":
+        tl.atomic_xchg(lock_ptr + group, 0)
+    elif RELEASE == "store":
+        tl.store(lock_ptr + group, 0)
+
+
+@pytest.mark.parametrize("release", ["atomic", "store"])
+def test_a_lock_orders_programs(release):
+    locks, totals = torch.zeros(2, 3, dtype=torch.int32)
+    add_under_lock[(10,)](locks, totals, 3, release)
+    assert totals.tolist() == [18, 12, 15]
+
+
+def test_a_lock_that_is_never_released_never_ends():
+    locks, totals = torch.zeros(2, 3, dtype=torch.int32)
+    with pytest.raises(KernelFault, match=r"never ends.*\n.*while tl.atomic_cas"):
+        add_under_lock[(10,)](locks, totals, 3, "never")
+
+
+@triton.jit
+def sum_by_last_arrival(partial_ptr, count_ptr, out_ptr):
+    tl.store(partial_ptr + tl.program_id(0), tl.program_id(0))
+    if tl.atomic_add(count_ptr, 1) == 7:
+        tl.store(out_ptr, tl.sum(tl.load(partial_ptr + tl.arange(0, 8))))
+        tl.store(count_ptr, 0)
+
+
+@triton.jit
+def sum_after_a_grid_barrier(partial_ptr, count_ptr, out_ptr):
+    tl.store(partial_ptr + tl.program_id(0), tl.program_id(0))
+    tl.atomic_add(count_ptr, 1)
+    while tl.load(count_ptr, volatile=True) < 8:
+        pass
+    if tl.program_id(0) == 0:
+        tl.store(out_ptr, tl.sum(tl.load(partial_ptr + tl.arange(0, 8))))
+
+
+@triton.jit
+def sum_along_a_chain(partial_ptr, count_ptr, out_ptr, STEP: tl.constexpr):
+    p = tl.program_id(0)
+    while tl.atomic_add(count_ptr, 0) != (p if STEP > 0 else 7 - p):
+        pass
+    tl.store(out_ptr, tl.load(out_ptr) + p)
+    tl.atomic_add(count_ptr, 1)
+
+
+@triton.jit
+def sum_by_split(partial_ptr, count_ptr, out_ptr):
+    tl.atomic_add(out_ptr, tl.program_id(0), sem="relaxed")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "extra"),
+    [
+        (sum_by_last_arrival, ()),
+        (sum_after_a_grid_barrier, ()),
+        (sum_along_a_chain, (1,)),
+        (sum_along_a_chain, (-1,)),
+        (sum_by_split, ()),
+    ],
+)
+def test_programs_that_synchronise_pass(kernel, extra):
+    partial, count, out = (torch.zeros(size, dtype=torch.int32) for size in (8, 1, 1))
+    kernel[(8,)](partial, count, out, *extra)
+    assert out.item() == 28
