@@ -6,17 +6,65 @@ from typing import TYPE_CHECKING, Any
 from kverify import errors
 
 if TYPE_CHECKING:
+    from kverify import kernels, references
+    from kverify._check import Check, check, implements, op
+    from kverify._compare import assert_matches, compare
+    from kverify._describe.specs import (
+        CuSeqlens,
+        Dim,
+        Example,
+        Index,
+        KnownFault,
+        Lengths,
+        Output,
+        Scalar,
+        Tensor,
+    )
+    from kverify._report.report import Report
+    from kverify._run.targets import checks_in
     from kverify._triton import interpret
+
+__all__ = [
+    "Check",
+    "CuSeqlens",
+    "Dim",
+    "Example",
+    "Index",
+    "KnownFault",
+    "Lengths",
+    "Output",
+    "Report",
+    "Scalar",
+    "Tensor",
+    "assert_matches",
+    "check",
+    "checks_in",
+    "compare",
+    "errors",
+    "implements",
+    "interpret",
+    "kernels",
+    "op",
+    "references",
+]
 
 # Names load on first use, so that the pytest plugin and `kverify --help` do not import torch.
 _HOMES = {
-    "interpret": "kverify._triton",
+    **dict.fromkeys(["Check", "check", "implements", "op"], "_check"),
+    **dict.fromkeys(["assert_matches", "compare"], "_compare"),
+    "Report": "_report.report",
+    "checks_in": "_run.targets",
+    "interpret": "_triton",
 }
-
-__all__ = ["errors", "interpret"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'kverify' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    if name in ("kernels", "references"):
+        return import_module(f"kverify.{name}")
+    return getattr(import_module(f"kverify.{_HOMES.get(name, '_describe.specs')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

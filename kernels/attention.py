@@ -1,0 +1,100 @@
+"""Multi-head attention with an online softmax: the scores are never stored."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+import kverify as kv
+from kverify.kernels import _heads
+from kverify.kernels._heads import LOG2_E, is_visible, load_rows, my_block, store_rows
+from kverify.kernels.attention_backward import fmha_backward
+
+
+@triton.jit(do_not_specialize=_heads.UNSPECIALISED)
+def _forward(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    n_heads: tl.tensor,
+    n_queries: tl.tensor,
+    n_keys: tl.tensor,
+    scale: tl.tensor,
+    CAUSAL: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    batch, head, first = my_block(n_queries, n_heads, BLOCK)
+    queries = first + tl.arange(0, BLOCK)
+    q = load_rows(q_ptr, q_strides, batch, head, queries, n_queries, CHANNELS)
+    peak = tl.full([BLOCK], -float("inf"), tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
+    mixed = tl.zeros([BLOCK, CHANNELS], tl.float32)
+    end = tl.minimum(first + BLOCK, n_keys) if CAUSAL else n_keys
+    for start in range(0, end, BLOCK):
+        keys = start + tl.arange(0, BLOCK)
+        k = load_rows(k_ptr, k_strides, batch, head, keys, n_keys, CHANNELS)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.where(is_visible(queries[:, None], keys[None, :], n_keys, CAUSAL), scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)  # -inf minus -inf is NaN
+        p = tl.exp2((scores - shift[:, None]) * LOG2_E)
+        decay = tl.exp2((peak - shift) * LOG2_E)
+        v = load_rows(v_ptr, v_strides, batch, head, keys, n_keys, CHANNELS)
+        mixed = tl.dot(p.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+        total = total * decay + tl.sum(p, 1)
+        peak = new_peak
+    out = mixed / tl.where(total == 0, 1.0, total)[:, None]
+    store_rows(out_ptr, out, batch, head, n_heads, queries, n_queries)
+    tl.store(
+        lse_ptr + (batch * n_heads + head) * n_queries + queries, peak + tl.log(total), queries < n_queries
+    )
+
+
+def _launch(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    (batch, n_queries, n_heads, _), n_keys, value_size = q.shape, k.shape[1], v.shape[3]
+    channels = _heads.channels_for(q, v)
+    q, k, v = (_heads.aligned(x, channels) for x in (q, k, v))
+    out, lse = q.new_empty(q.shape), q.new_empty(batch, n_heads, n_queries, dtype=torch.float32)
+    block = _heads.block_size(q, max(n_queries, n_keys))
+    strides = [x.stride()[:3] for x in (q, k, v)]
+    _forward[(batch * n_heads * triton.cdiv(n_queries, block),)](
+        q, k, v, out, lse, *strides, n_heads, n_queries, n_keys, scale, causal, channels, block, num_stages=2
+    )
+    return out[..., :value_size].contiguous(), lse
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        out, lse = _launch(q, k, v, causal, scale)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.options = causal, scale
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_out: torch.Tensor, grad_lse: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        delta = (grad_out.float() * out.float()).sum(-1).mT - grad_lse
+        return *fmha_backward(q, k, v, out, lse, grad_out, delta, *ctx.options), None, None
+
+
+@kv.implements(kv.references.fmha, dims=_heads.LIMITS, precision="fused")
+def fmha(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False, scale: float | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns out, [B, Mq, H, Kv], and lse in fp32, [B, H, Mq]. Head sizes go up to 256."""
+    _heads.validate(q, k, v)
+    out, lse = _Attention.apply(q, k, v, bool(causal), q.shape[3] ** -0.5 if scale is None else float(scale))
+    return out, lse

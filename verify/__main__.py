@@ -1,0 +1,5 @@
+import sys
+
+from kverify._cli import main
+
+sys.exit(main())

@@ -1,0 +1,142 @@
+"""Judges one call, on the user's own tensors."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Unpack
+
+import torch
+
+from kverify._check import described_settings, origin_of
+from kverify._describe.calls import function_name, positional_names
+from kverify._describe.pair import Pair, make_pair
+from kverify._describe.settings import SettingsDict, declarations, merge, read_settings
+from kverify._dtypes import SWEPT
+from kverify._report.report import Report
+from kverify._report.results import CheckResult, Problem
+from kverify._run import explain
+from kverify._run.ledger import Ledger, Sighting
+from kverify._run.trial import run_trial
+from kverify._sweep.case import Case
+from kverify._sweep.inputs import Inputs, Placed, place_tensors
+from kverify._sweep.layouts import Geometry
+from kverify._trees import leaves
+from kverify.errors import DescriptionError, KverifyError, MismatchError, OracleError, UnsupportedError
+
+_ALIGNMENT = 256  # bytes
+_OF_THE_SWEEP = ("args", "dims", "dtypes", "layouts", "values", "examples", "skip")
+
+
+def compare(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    **settings: Unpack[SettingsDict],
+) -> Report:
+    """Judge `kernel(*inputs, **kwargs)` against the reference in float64.
+
+    The call gets copies with the same strides, on the tensors' own device. The gradients of those that
+    require one are judged too.
+    """
+    return Report([_compare(kernel, reference, inputs, kwargs, settings)[0]])
+
+
+def assert_matches(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    **settings: Unpack[SettingsDict],
+) -> None:
+    """Like `compare`, but raise `MismatchError`, an `AssertionError`, unless the kernel passes."""
+    __tracebackhide__ = True
+    result, error = _compare(kernel, reference, inputs, kwargs, settings)
+    if error is not None:
+        raise type(error)(result.message) from error.__cause__
+    if result.status not in ("passed", "xfailed"):
+        raise MismatchError(result.message)
+
+
+def _place(tensor: torch.Tensor, wanted: bool) -> Placed:
+    if tensor.dtype == torch.float64 or tensor.is_complex() or tensor.layout != torch.strided:
+        raise DescriptionError(
+            f"kv.compare takes dense real tensors up to float32, not {tensor.layout} {tensor.dtype}: "
+            "the float64 reference must be more exact than the kernel."
+        )
+    geometry = Geometry(tensor.stride(), tensor.storage_offset() % (_ALIGNMENT // tensor.itemsize))
+    return Placed(
+        tensor.detach().to("cpu", copy=True).contiguous(), geometry, tensor.requires_grad and wanted
+    )
+
+
+def _compare(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    inputs: Any,
+    kwargs: Mapping[str, Any] | None,
+    given: Mapping[str, Any],
+) -> tuple[CheckResult, KverifyError | None]:
+    if misplaced := [name for name in given if name in _OF_THE_SWEEP]:
+        raise DescriptionError(
+            f"{misplaced[0]} is a setting of a sweep, and kv.compare judges one call. Use kv.check."
+        )
+    inherited = {
+        name: value for name, value in described_settings(reference).items() if name not in _OF_THE_SWEEP
+    }
+    settings = read_settings(merge(inherited, given))
+    positional = inputs if isinstance(inputs, tuple | list) else (inputs,)
+    names = positional_names(reference, len(positional))
+    arguments = dict(zip(names, positional, strict=True)) | dict(kwargs or {})
+    tensors = [
+        x
+        for name, tree in arguments.items()
+        for x in leaves(tree, name).values()
+        if isinstance(x, torch.Tensor)
+    ]
+    if not tensors:
+        raise DescriptionError(
+            "kv.compare found no tensor among the inputs. Pass one, or a tuple of arguments."
+        )
+    pair = make_pair(kernel, reference, names, list(kwargs or {}), settings)
+    placed = {
+        name: place_tensors(tree, name, lambda tensor: _place(tensor, settings.checks_gradient(name)))  # noqa: B023
+        for name, tree in arguments.items()
+    }
+    floats = [name for name, tree in arguments.items() if any(map(_is_float, leaves(tree, name).values()))]
+    dtype = max(
+        (x.dtype for x in tensors if x.dtype in SWEPT),
+        key=lambda d: torch.finfo(d).eps,
+        default=torch.float32,
+    )
+    device = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
+    name = f"{origin_of(sys._getframe(2)).path()}::{function_name(kernel)}"
+    return _judge(name, pair, Inputs(Case(dtype, {}), placed, tuple(floats)), device)
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _judge(name: str, pair: Pair, inputs: Inputs, device: str) -> tuple[CheckResult, KverifyError | None]:
+    ledger = Ledger(name, inputs.case.dtype, pair, device)
+
+    def describe(sighting: Sighting) -> Problem:
+        def passes(other: Pair) -> bool:
+            return all(
+                finding.key != sighting.finding.key for finding in run_trial(other, inputs, device).findings
+            )
+
+        remedies = list(explain.looser_remedies(pair, sighting.verdict, sighting.finding, passes))
+        return explain.problem(ledger.title, sighting.finding, inputs, sighting.verdict, remedies=remedies)
+
+    error = None
+    try:
+        ledger.enter(inputs, run_trial(pair, inputs, device))
+    except (OracleError, UnsupportedError) as raised:
+        error = raised
+    problem = explain.error_problem(ledger.title, error) if error else ledger.nothing_compared()
+    blind = [tensor for tensor, judged in ledger.tally.judged.items() if judged and not judged[0].has_power]
+    notes = [f"zeros would have passed for {tensor}" for tensor in blind]
+    result = ledger.result(describe, ledger.known.absent(1), problem, notes)
+    return replace(result, declared=declarations(pair.settings)), error

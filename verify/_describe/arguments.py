@@ -1,0 +1,137 @@
+"""Turns each value of `args` into a validated `Argument`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kverify._describe.shapes import Shape, parse_shape, parse_size
+from kverify._describe.specs import (
+    CuSeqlens,
+    Dim,
+    Example,
+    Index,
+    KnownFault,
+    Lengths,
+    Output,
+    Scalar,
+    Tensor,
+)
+from kverify.errors import DescriptionError
+
+SCALAR_STEPS = 96  # a swept scalar takes one of this many steps from its low end to its high end
+_MAX_CHOICES = 99
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Argument:
+    spec: Tensor | Index | Lengths | CuSeqlens | Scalar | Choice
+    shape: Shape | None = None
+    bound: Shape | None = None  # what the values of an integer tensor stay below or reach
+
+    @property
+    def is_tensor(self) -> bool:
+        return not isinstance(self.spec, Scalar | Choice)
+
+    @property
+    def build(self) -> Any:
+        return self.spec.build if isinstance(self.spec, Tensor) else None
+
+    @property
+    def is_float(self) -> bool:
+        """Whether it is a float tensor or, being built, may turn out to be one."""
+        return isinstance(self.spec, Tensor) and (self.spec.dtype or torch.float32).is_floating_point
+
+    @property
+    def options(self) -> int:
+        """How many values its option takes. For an optional tensor, option 1 is None."""
+        if isinstance(self.spec, Choice):
+            return len(self.spec.values)
+        if isinstance(self.spec, Scalar):
+            return SCALAR_STEPS + 1
+        return 1 + self.spec.optional
+
+    def option(self, number: int) -> Any:
+        spec = self.spec
+        if isinstance(spec, Choice):
+            return spec.values[number]
+        assert isinstance(spec, Scalar), "a tensor has no value of its own"
+        share = number / SCALAR_STEPS
+        value = (
+            spec.low * (spec.high / spec.low) ** share
+            if spec.log
+            else spec.low + (spec.high - spec.low) * share
+        )
+        value = min(max(value, spec.low), spec.high)
+        return round(value) if isinstance(spec.low, int) and isinstance(spec.high, int) else float(value)
+
+
+def read_argument(name: str, value: Any) -> Argument:
+    try:
+        return _read(value)
+    except DescriptionError as error:
+        raise DescriptionError(f"args[{name!r}]: {error}") from None
+
+
+def _read(value: Any) -> Argument:
+    match value:
+        case str():
+            return Argument(Tensor(value), parse_shape(value))
+        case Tensor():
+            _validate_tensor(value)
+            return Argument(value, None if value.shape is None else parse_shape(value.shape))
+        case Index(shape, below=bound) | Lengths(shape, at_most=bound):
+            return Argument(_integer(value), parse_shape(shape), parse_size(bound))
+        case CuSeqlens():
+            shape = parse_shape(f"({parse_size(value.segments).text})+1")
+            return Argument(_integer(value), shape, parse_size(value.total))
+        case Scalar(low, high):
+            if not (_is_number(low) and _is_number(high) and low <= high and (low > 0 or not value.log)):
+                raise DescriptionError(f"{value} needs finite numbers with low <= high, above 0 if log=True.")
+            return Argument(value)
+        case list():
+            if not 0 < len(value) <= _MAX_CHOICES:
+                raise DescriptionError(f"a list holds 1 to {_MAX_CHOICES} choices, not {len(value)}.")
+            return Argument(Choice(tuple(value)))
+        case Dim() | Output() | Example() | KnownFault():
+            raise DescriptionError(
+                f"kv.{type(value).__name__} describes no argument. It belongs in a setting."
+            )
+        case torch.Tensor():
+            raise DescriptionError("give a shape string, not a tensor. kv.compare judges your own tensors.")
+    return Argument(Tensor(build=value) if callable(value) else Choice((value,)))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _integer(spec: Index | Lengths | CuSeqlens) -> Index | Lengths | CuSeqlens:
+    if not isinstance(spec.dtype, torch.dtype) or spec.dtype.is_floating_point or spec.dtype.is_complex:
+        raise DescriptionError(f"kv.{type(spec).__name__} needs an integer dtype, not {spec.dtype!r}.")
+    return spec
+
+
+def _validate_tensor(spec: Tensor) -> None:
+    bounds = [bound for bound in (spec.low, spec.high) if bound is not None]
+    shapes_values = bool(bounds) or spec.sign is not None or spec.scale != 1
+    problems = {
+        "it needs a shape or a build function": spec.shape is None and spec.build is None,
+        "build must be a function": spec.build is not None and not callable(spec.build),
+        "build makes the values, so drop scale, sign, low and high": spec.build is not None and shapes_values,
+        "dtype must be a torch.dtype": not isinstance(spec.dtype, torch.dtype | None),
+        "scale must be a positive number": not _is_number(spec.scale) or spec.scale <= 0,
+        "sign must be 1 or -1": spec.sign not in (None, 1, -1),
+        "give either sign, or low and high": spec.sign is not None and bool(bounds),
+        "low and high must be finite, with low <= high": not all(map(_is_number, bounds))
+        or bounds != sorted(bounds),
+    }
+    for problem, found in problems.items():
+        if found:
+            raise DescriptionError(f"in kv.Tensor, {problem}.")

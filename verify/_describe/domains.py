@@ -1,0 +1,103 @@
+"""The sizes that a dim may take."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kverify._describe.specs import Dim
+from kverify.errors import DescriptionError
+
+
+@dataclass(frozen=True)
+class Domain:
+    """Either the `listed` sizes, or those that `rule` admits."""
+
+    rule: Dim = Dim()  # noqa: RUF009 (it is frozen)
+    listed: tuple[int, ...] = ()
+
+    @property
+    def smallest(self) -> int:
+        if self.listed:
+            return min(self.listed)
+        return self._round_up(max(self.rule.at_least, 1))
+
+    @property
+    def admits_empty(self) -> bool:
+        return not self.listed and self.rule.at_least <= 1 and not self.rule.power_of_two
+
+    def nearest(self, size: int) -> int:
+        """The first allowed size from `size` up, or else the largest."""
+        if self.listed:
+            return min((n for n in self.listed if n >= size), default=max(self.listed))
+        size, limit = self._round_up(max(size, self.smallest)), self.rule.at_most
+        if limit is None or size <= limit:
+            return size
+        return (
+            1 << limit.bit_length() - 1 if self.rule.power_of_two else limit - limit % self.rule.multiple_of
+        )
+
+    def halved(self, size: int) -> int:
+        """An allowed size near half of `size`, odd if that is allowed. At the bottom, `size` itself."""
+        for wanted in (size // 2 | 1, size // 2, 1):
+            if (smaller := self.nearest(wanted)) < size:
+                return smaller
+        return size
+
+    def _round_up(self, size: int) -> int:
+        size += -size % self.rule.multiple_of
+        return 1 << (size - 1).bit_length() if self.rule.power_of_two else size
+
+    def __contains__(self, size: int) -> bool:
+        return self.nearest(size) == size or (size == 0 and self.admits_empty)
+
+    def __str__(self) -> str:
+        if self.listed:
+            return "is " + " or ".join(map(str, self.listed))
+        rule = self.rule
+        parts = [
+            f"at least {rule.at_least}" * (rule.at_least > 1),
+            f"at most {rule.at_most}" * (rule.at_most is not None),
+            f"a multiple of {rule.multiple_of}" * (rule.multiple_of > 1),
+            "a power of two" * rule.power_of_two,
+        ]
+        return "is " + (", ".join(filter(None, parts)) or "any size")
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and value >= 0
+
+
+def read_domain(name: str, value: Any, divisor: int = 1) -> Domain:
+    """The domain that `dims={name: value}` gives a dim which the shapes divide by `divisor`."""
+    if isinstance(value, Dim):
+        return _ruled(name, value, divisor)
+    sizes = value if isinstance(value, list | tuple | range) else [value]
+    if not 0 < len(sizes) <= 99 or not all(map(_is_size, sizes)):
+        raise DescriptionError(
+            f"dims[{name!r}] is {value!r:.60}. Give a size, a list of 1 to 99 sizes, or a kv.Dim(...)."
+        )
+    if odd := [size for size in sizes if size % divisor]:
+        raise DescriptionError(f"dims[{name!r}] has {odd[0]}, but a shape divides {name} by {divisor}.")
+    return Domain(listed=tuple(sorted(set(sizes))))
+
+
+def _ruled(name: str, rule: Dim, divisor: int) -> Domain:
+    numbers = [rule.at_least, rule.multiple_of, 0 if rule.at_most is None else rule.at_most]
+    if not all(map(_is_size, numbers)) or rule.multiple_of == 0:
+        raise DescriptionError(f"dims[{name!r}] is {rule}. Its bounds and multiple must be positive ints.")
+    domain = Domain(replace(rule, multiple_of=math.lcm(rule.multiple_of, divisor)))
+    too_large = rule.at_most is not None and domain.smallest > rule.at_most
+    if too_large or domain.smallest % domain.rule.multiple_of:
+        raise DescriptionError(f"dims[{name!r}] admits no size: {name} {domain}.")
+    return domain
+
+
+def read_leading(value: Any) -> tuple[tuple[int, ...], ...]:
+    """The shapes that `dims={"...": value}` lists. A bare size is one leading dim."""
+    listed = value if isinstance(value, list) else [value]
+    shapes = tuple(tuple(item) if isinstance(item, tuple | list) else (item,) for item in listed)
+    if not 0 < len(shapes) <= 99 or not all(_is_size(size) for shape in shapes for size in shape):
+        raise DescriptionError(
+            f"dims['...'] is {value!r:.60}. Give a list of shapes, such as [(4,), (2, 3)]."
+        )
+    return shapes

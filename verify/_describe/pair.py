@@ -1,0 +1,70 @@
+"""A kernel, its reference and their settings: all that is needed to judge one call."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kverify._describe.calls import Call, defaults_of, plan_calls, validate_by_name
+from kverify._describe.settings import EVERY, Settings
+from kverify._names import SAVED, UPSTREAM, covers, unknown
+from kverify.errors import DescriptionError
+
+
+@dataclass(frozen=True)
+class Pair:
+    kernel: Call
+    reference: Call
+    settings: Settings
+    defaults: dict[str, Any]  # of the reference, which the user's small functions may ask for too
+
+
+def make_pair(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    positional: Sequence[str],
+    keywords: Sequence[str],
+    settings: Settings,
+    dims: Collection[str] = (),
+) -> Pair:
+    calls = plan_calls(kernel, reference, positional, keywords)
+    defaults = defaults_of(reference)
+    arguments = [*positional, *keywords]
+    _validate_names(settings, arguments)
+    _validate_functions(settings, list(dict.fromkeys([*dims, *arguments, *defaults, "dtype"])))
+    return Pair(*calls, settings, defaults)
+
+
+def _validate_names(settings: Settings, arguments: list[str]) -> None:
+    results = ["out", *(f"grad.{name}" for name in arguments)]
+    uses: dict[str, tuple[Collection[str], list[str]]] = {
+        "layouts": (settings.layouts, [*arguments, UPSTREAM]),
+        "values": (settings.values, [*arguments, UPSTREAM]),
+        "grad": (() if isinstance(settings.grad, bool) else settings.grad, arguments),
+        "precision": (settings.precision, [*results, "grad", *arguments]),
+        "outputs": (settings.outputs, [*results, *arguments]),
+        "inplace": (settings.inplace, [*arguments, "out", UPSTREAM, SAVED]),
+        "known_faults": (
+            [fault.tensor for fault in settings.known_faults if fault.tensor],
+            [*results, *arguments, "grad", UPSTREAM, SAVED],
+        ),
+    }
+    for setting, (names, known) in uses.items():
+        for name in names:
+            if (
+                name != EVERY
+                and name not in known
+                and not any(covers(k, str(name)) for k in known if k != "grad")
+            ):
+                raise DescriptionError(f"in the setting {setting}: {unknown('tensor', name, known)}")
+
+
+def _validate_functions(settings: Settings, scope: list[str]) -> None:
+    for name, output in settings.outputs.items():
+        if output.where is not None:
+            validate_by_name(f"the `where` of {name}", output.where, scope)
+    for fault in settings.known_faults:
+        if fault.when is not None:
+            validate_by_name(f"the `when` of the known fault {fault.reason!r}", fault.when, scope)
+    for name in ("reference_backward", "kernel_backward"):
+        if (backward := getattr(settings, name)) is not None:
+            validate_by_name(name, backward, [*scope, "out", "grad_out"])

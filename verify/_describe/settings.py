@@ -1,0 +1,234 @@
+"""The settings that `check`, `op`, `implements` and `compare` share."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+import torch
+
+from kverify._describe.specs import Example, KnownFault, Output
+from kverify._dtypes import SWEPT, dtype_name, swept_dtype
+from kverify._names import DTYPE_NAMES, LEVELS, covers, unknown
+from kverify.errors import DescriptionError
+
+Names = str | Sequence[str]
+
+
+class SettingsDict(TypedDict, total=False):
+    dims: Mapping[str, Any]
+    dtypes: Sequence[torch.dtype | str] | torch.dtype | str
+    layouts: Names | Mapping[str, Names]
+    values: Names | Mapping[str, Names]
+    grad: bool | Names
+    precision: str | Mapping[str, str]
+    tf32: bool
+    inner_dtype: torch.dtype | None
+    atol: float | None
+    rtol: float | None
+    outputs: Mapping[str, Output | torch.dtype]
+    inplace: Names
+    reference_backward: Callable[..., Any] | None
+    kernel_backward: Callable[..., Any] | None
+    examples: Mapping[str, Example]
+    known_faults: Sequence[KnownFault]
+    skip: str | None
+
+
+# These merge entry by entry, so that a kernel can narrow one dim and keep the op's others.
+_MERGED = ("args", "dims", "outputs", "examples")
+EVERY = "*"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Validated settings. In `layouts`, `values` and `precision`, the key `EVERY` holds the default."""
+
+    dims: Mapping[str, Any] = field(default_factory=dict)
+    dtypes: tuple[torch.dtype, ...] = SWEPT
+    layouts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    grad: bool | tuple[str, ...] = True
+    precision: Mapping[str, str] = field(default_factory=dict)
+    tf32: bool = False
+    inner_dtype: torch.dtype | None = None
+    atol: float | None = None
+    rtol: float | None = None
+    outputs: Mapping[str, Output] = field(default_factory=dict)
+    inplace: tuple[str, ...] = ()
+    reference_backward: Callable[..., Any] | None = None
+    kernel_backward: Callable[..., Any] | None = None
+    examples: Mapping[str, Example] = field(default_factory=dict)
+    known_faults: tuple[KnownFault, ...] = ()
+    skip: str | None = None
+
+    @property
+    def by_hand(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
+    def level(self, tensor: str) -> str:
+        declared = [name for name in self.precision if covers(name, tensor)]
+        return self.precision.get(max(declared, key=len, default=EVERY), "eager")
+
+    def output(self, tensor: str) -> Output:
+        return self.outputs.get(tensor, Output())
+
+    def may_write(self, tensor: str) -> bool:
+        return any(covers(name, tensor) for name in self.inplace)
+
+    def checks_gradient(self, argument: str) -> bool:
+        if isinstance(self.grad, bool):
+            return self.grad
+        return any(covers(name, argument) for name in self.grad)
+
+
+def merge(far: Mapping[str, Any], near: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of an op, under those given nearer to the kernel."""
+    merged = {**far, **near}
+    for name in _MERGED:
+        if isinstance(far.get(name), Mapping) and isinstance(near.get(name), Mapping):
+            merged[name] = {**far[name], **near[name]}
+    return merged
+
+
+def read_settings(given: Mapping[str, Any]) -> Settings:
+    read = {}
+    for name, value in given.items():
+        if name not in _READERS:
+            raise DescriptionError(unknown("setting", name, _READERS))
+        try:
+            read[name] = _READERS[name](value)
+        except DescriptionError as error:
+            raise DescriptionError(f"in the setting {name}: {error}") from None
+    return Settings(**read)
+
+
+def read_dtypes(value: Any) -> tuple[torch.dtype, ...]:
+    found = []
+    for item in _listed(value):
+        if (dtype := swept_dtype(item)) is None:
+            raise DescriptionError(unknown("dtype", item, DTYPE_NAMES))
+        found.append(dtype)
+    if not found:
+        raise DescriptionError("name at least one dtype.")
+    return tuple(dict.fromkeys(found))
+
+
+def declarations(settings: Settings) -> list[str]:
+    """The settings, other than `dims`, that narrow the sweep or loosen the tolerance."""
+    said = []
+    if set(settings.dtypes) != set(SWEPT):
+        said.append("dtypes: only " + ", ".join(map(dtype_name, settings.dtypes)))
+    for label, narrowed in (("layouts", settings.layouts), ("values", settings.values)):
+        for name, allowed in narrowed.items():
+            said.append(f"{label}{f' of {name}' * (name != EVERY)}: only {', '.join(allowed)}")
+    if settings.grad is not True:
+        said.append(
+            "gradients: " + (f"only of {', '.join(settings.grad)}" if settings.grad else "not checked")
+        )
+    for name, output in settings.outputs.items():
+        said += [f"{name}: partly unspecified"] * (output.where is not None)
+        said += [f"{name}: no gradient flows through it"] * (not output.grad)
+    if settings.inplace:
+        said.append("may overwrite: " + ", ".join(settings.inplace))
+    if settings.tf32:
+        said.append("tf32 matmuls allowed")
+    if settings.inner_dtype is not None:
+        said.append(f"intermediates may round to {dtype_name(settings.inner_dtype)}")
+    if settings.by_hand:
+        said.append(f"tolerance set by hand: atol={settings.atol or 0:g}, rtol={settings.rtol or 0:g}")
+    return said
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _of(kind: Any, expected: str) -> Callable[[Any], Any]:
+    def read(value: Any) -> Any:
+        if not isinstance(value, kind):
+            raise DescriptionError(f"expected {expected}, not {value!r:.60}.")
+        return value
+
+    return read
+
+
+_mapping = _of(Mapping, "a dict")
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(map(_of(str, "a name or a list of names"), _listed(value)))
+
+
+def _keyed(read: Callable[[Any], Any]) -> Callable[[Any], dict[str, Any]]:
+    """A setting that is given once for all tensors, or in a dict by tensor."""
+    return lambda value: {
+        name: read(item) for name, item in (value if isinstance(value, Mapping) else {EVERY: value}).items()
+    }
+
+
+def _level(value: Any) -> str:
+    if value not in LEVELS[1:]:
+        raise DescriptionError(unknown("precision", value, LEVELS[1:]))
+    return str(value)
+
+
+def _tolerance(value: Any) -> float | None:
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+        raise DescriptionError(f"expected a finite number from 0, not {value!r}.")
+    return value
+
+
+def _function(value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise DescriptionError(f"expected a function, not {value!r:.60}.")
+    return value
+
+
+def _inner_dtype(value: Any) -> torch.dtype | None:
+    if value is None or (isinstance(value, torch.dtype) and value.is_floating_point):
+        return value
+    return read_dtypes(value)[0]
+
+
+def _output(value: Any) -> Output:
+    output: Output = (
+        Output(dtype=value)
+        if isinstance(value, torch.dtype)
+        else _of(Output, "a dtype or a kv.Output")(value)
+    )
+    _of(torch.dtype | None, "a torch.dtype")(output.dtype)
+    _function(output.where)
+    return output
+
+
+def _known_fault(value: Any) -> KnownFault:
+    fault: KnownFault = _of(KnownFault, "a kv.KnownFault")(value)
+    _of(str | None, "a tensor's name")(fault.tensor)
+    _function(fault.when)
+    return fault
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "dims": _mapping,
+    "dtypes": read_dtypes,
+    "layouts": _keyed(_names),
+    "values": _keyed(_names),
+    "grad": lambda value: value if isinstance(value, bool) else _names(value),
+    "precision": _keyed(_level),
+    "tf32": _of(bool, "True or False"),
+    "inner_dtype": _inner_dtype,
+    "atol": _tolerance,
+    "rtol": _tolerance,
+    "outputs": lambda value: {name: _output(item) for name, item in _mapping(value).items()},
+    "inplace": _names,
+    "reference_backward": _function,
+    "kernel_backward": _function,
+    "examples": lambda value: {
+        name: _of(Example, "a kv.Example")(item) for name, item in _mapping(value).items()
+    },
+    "known_faults": lambda value: tuple(map(_known_fault, _listed(value))),
+    "skip": _of(str | None, "a reason"),
+}

@@ -1,0 +1,122 @@
+"""The public building blocks of a description. They are plain data, validated when a check is made."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor argument, where a shape string does not say enough.
+
+    `dtype` fixes its dtype; by default it has the swept one. `scale` multiplies its values. `sign` (1 or -1)
+    keeps them off zero on that side, and `low` and `high` bound them, ends included. `build` makes the values
+    instead, from the dims and arguments that its parameters name. An `optional` tensor is sometimes None.
+    """
+
+    shape: str | None = None
+    _: KW_ONLY
+    dtype: torch.dtype | None = None
+    scale: float = 1.0
+    sign: int | None = None
+    low: float | None = None
+    high: float | None = None
+    build: Callable[..., Any] | None = None
+    grad: bool = True
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Index:
+    """Integers from 0 to `below` - 1. In some cases a part of them is the `sentinel`."""
+
+    shape: str
+    _: KW_ONLY
+    below: str | int
+    sentinel: int | None = None
+    dtype: torch.dtype = torch.int64
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Integers from `at_least` to `at_most`, both included."""
+
+    shape: str
+    _: KW_ONLY
+    at_most: str | int
+    at_least: int = 0
+    dtype: torch.dtype = torch.int32
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class CuSeqlens:
+    """The `segments` + 1 boundaries of packed sequences, from 0 to `total`. Some are `empty`."""
+
+    segments: str | int
+    _: KW_ONLY
+    total: str | int
+    empty: bool = True
+    dtype: torch.dtype = torch.int32
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A Python number from `low` to `high`: an int if both are, and spread by magnitude if `log`."""
+
+    low: float
+    high: float
+    _: KW_ONLY
+    log: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dim:
+    """The sizes that a dim may take."""
+
+    at_least: int = 1
+    at_most: int | None = None
+    multiple_of: int = 1
+    power_of_two: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """What to expect of one result.
+
+    `where` returns a mask of the elements that are specified, from the dims and arguments that its
+    parameters name. With `grad=False`, no gradient flows back through this result.
+    """
+
+    dtype: torch.dtype | None = None
+    where: Callable[..., torch.Tensor] | None = None
+    grad: bool = True
+
+
+@dataclass(frozen=True)
+class Example:
+    """A named case, such as a model's size, which the full profile runs."""
+
+    dims: Mapping[str, Any]
+    _: KW_ONLY
+    options: Mapping[str, Any] = field(default_factory=dict)
+    scales: Mapping[str, float] = field(default_factory=dict)
+    dtypes: Sequence[torch.dtype | str] | None = None
+
+
+@dataclass(frozen=True)
+class KnownFault:
+    """A failure that is expected, and must occur.
+
+    It covers findings about `tensor` or, with None, a crash or memory fault. `when` narrows it to the cases
+    in which it returns true, from the dims and arguments that its parameters name.
+    """
+
+    reason: str
+    _: KW_ONLY
+    tensor: str | None = None
+    when: Callable[..., Any] | None = None

@@ -1,0 +1,70 @@
+"""Tensors set inside NaN-filled buffers, so that stray reads spoil the result and stray writes show."""
+
+from typing import Any
+
+import torch
+
+from kverify._sweep.inputs import Placed
+
+_MARGIN = 1024  # elements on each side; a multiple of 256 bytes, so alignment is that of a new tensor
+_FAR = 2**31
+_INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """For comparisons in which a NaN equals itself."""
+    return tensor.detach().view(_INTEGER_OF_WIDTH[tensor.itemsize])
+
+
+class Guarded:
+    def __init__(self, placed: Placed, device: str, dtype: torch.dtype | None = None) -> None:
+        values, strides = placed.values.to(device, dtype), placed.geometry.strides
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(values.shape, strides, strict=True))
+        # An offset that wraps around in 32 bits must land in the buffer too, or it ruins the CUDA context.
+        self._is_far = span > _FAR
+        start = (_FAR if self._is_far else _MARGIN) + placed.geometry.offset
+        filler = torch.nan if values.is_floating_point() else 0
+        self._buffer = torch.full((start + span + _MARGIN,), filler, dtype=values.dtype, device=device)
+        self._geometry = (values.shape, strides, start)
+        stored = tuple(slice(None) if stride else slice(1) for stride in strides)
+        self._inside(self._buffer)[stored].copy_(values[stored])
+        self._values = values
+        self._before = None if self._is_far else self._buffer.clone()
+        # Not a view as far as autograd knows, like most tensors that a kernel gets.
+        self.tensor = values.new_empty(0).set_(self._buffer.untyped_storage(), start, values.shape, strides)
+
+    def _inside(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer.as_strided(*self._geometry)
+
+    def contents(self) -> torch.Tensor:
+        return self._inside(self._buffer)
+
+    def changes(self) -> tuple[int, int]:
+        """How many elements have been changed inside the tensor, and how many around it."""
+        if self._before is not None and torch.equal(bits(self._buffer), bits(self._before)):
+            return 0, 0
+        inside = int((bits(self.contents()) != bits(self._values)).sum())
+        if self._before is None:
+            return inside, 0
+        changed = bits(self._buffer) != bits(self._before)
+        self._inside(changed).fill_(False)
+        return inside, int(changed.sum())
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, guarded: Guarded) -> torch.Tensor:
+        return guarded.tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+def differentiable(guarded: Guarded, writable: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tensor to pass, and the leaf that gets its gradient. Autograd allows no write to a leaf."""
+    if not writable:
+        return guarded.tensor, guarded.tensor.requires_grad_()
+    leaf = torch.zeros_like(guarded.tensor, requires_grad=True)
+    with torch.enable_grad():
+        return _Attach.apply(leaf, guarded), leaf

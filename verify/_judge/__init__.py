@@ -1,0 +1,1 @@
+"""Holds what the kernel gave against what the oracle expects."""

@@ -1,0 +1,86 @@
+"""At a tie or a kink, any valid subgradient passes.
+
+The reference is run again with its inputs nudged by far less than an ulp. Where its outputs stay put and a
+gradient jumps, the kernel may lie anywhere between the values seen.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from kverify._oracle.expected import Expected
+
+_NUDGE = 1e-10
+_JUMP = 1e-6  # a relative change that no smooth function gets from the nudge
+_RANDOM_NUDGES = 8
+
+
+def _directions(expected: Expected, got: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
+    floats = {
+        name: p.values.double() for name, p in expected.inputs.tensors.items() if p.values.is_floating_point()
+    }
+    generator = torch.Generator().manual_seed(0)
+
+    def kernel_side(name: str, x: torch.Tensor) -> torch.Tensor:
+        """Favours the elements to which the kernel gave more gradient than the reference did."""
+        found, exact = got.get(f"grad.{name}"), expected.gradients.get(f"grad.{name}")
+        if found is None or exact is None:
+            return torch.zeros_like(x)
+        return (found.double().abs() - exact.abs()).sign().nan_to_num().cpu()
+
+    ramps = {
+        name: torch.linspace(0.5, 1, x.numel(), dtype=x.dtype).view(x.shape) for name, x in floats.items()
+    }
+    chosen = [ramps, {name: kernel_side(name, x) for name, x in floats.items()}]
+    chosen += [{name: ramps[name] * (name == only) for name in floats} for only in floats if len(floats) > 1]
+    for _ in range(_RANDOM_NUDGES // 2):
+        chosen.append(
+            {name: torch.randn(x.shape, generator=generator, dtype=x.dtype) for name, x in floats.items()}
+        )
+    for direction in chosen:
+        for sign in (1, -1):
+            yield {
+                name: x + sign * direction[name] * (x.abs().nan_to_num(0, 0, 0) * _NUDGE + 1e-30)
+                for name, x in floats.items()
+            }
+
+
+def one_sided_gradients(expected: Expected, got: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """For each gradient, the exact one and those at the nudged inputs, stacked."""
+    seen = {name: [exact] for name, exact in expected.gradients.items() if exact is not None}
+    plain = {name: placed.values for name, placed in expected.inputs.tensors.items()}
+    for values in _directions(expected, got):
+        outputs, gradients = expected.nudged(plain | values)
+        if all(
+            _stays(outputs[name], exact)
+            for name, exact in expected.outputs.items()
+            if exact.is_floating_point()
+        ):
+            for name, stack in seen.items():
+                if (gradient := gradients.get(name)) is not None:
+                    stack.append(torch.where(gradient.isfinite(), gradient, stack[0]))
+    return {name: torch.stack(stack) for name, stack in seen.items()}
+
+
+def _stays(nudged: torch.Tensor, exact: torch.Tensor) -> bool:
+    if nudged.shape != exact.shape or exact.numel() == 0:
+        return nudged.shape == exact.shape
+    reach = 100 * _JUMP * float(exact.nan_to_num(0, 0, 0).abs().max()) + 1e-6
+    return bool(torch.isclose(nudged, exact, rtol=0, atol=reach, equal_nan=True).all())
+
+
+def nearest_valid(
+    got: torch.Tensor, sides: torch.Tensor, tolerance: torch.Tensor, eps: float
+) -> torch.Tensor:
+    """The exact gradient, with the kernel's own choice wherever that is a valid one."""
+    exact, low, high = sides[0], sides.amin(0), sides.amax(0)
+    size = torch.maximum(low.abs(), high.abs())
+    kinked = high - low > _JUMP * size
+    room = tolerance + 8 * eps * size * kinked
+    valid = kinked & (got >= low - room) & (got <= high + room)
+    # Tied elements share one gradient. Where all sides agree on a sum along an axis, the kernel must too.
+    for axis in range(got.ndim):
+        sums = sides.sum(axis + 1, keepdim=True)
+        fixed = sums.amax(0) - sums.amin(0) <= _JUMP * size.sum(axis, keepdim=True)
+        valid &= ~(fixed & ((got.sum(axis, keepdim=True) - sums[0]).abs() > room.sum(axis, keepdim=True)))
+    return torch.where(valid, got, exact)

@@ -1,0 +1,74 @@
+"""Judges what kind of thing the kernel returned, before any value is read."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from kverify._dtypes import dtype_name
+from kverify._findings import Finding
+from kverify._oracle.expected import Expected
+
+
+def _wrong(name: str, title: str, found: str, advice: str | None = None) -> Finding:
+    return Finding(
+        "structure",
+        name,
+        f"{name} {title}",
+        (("found", found), *([("what to do", advice)] if advice else [])),
+    )
+
+
+def tensor_findings(name: str, got: Any, exact: torch.Tensor) -> list[Finding]:
+    if type(got) is not torch.Tensor:
+        what = "tensor subclass " * isinstance(got, torch.Tensor) + type(got).__name__
+        return [_wrong(name, "is no plain tensor", f"the kernel returned a {what}")]
+    if got.shape != exact.shape:
+        found = f"the kernel returned {tuple(got.shape)}, and the reference {tuple(exact.shape)}"
+        return [
+            _wrong(
+                name,
+                "has the wrong shape",
+                found,
+                "mend the shape that the kernel's wrapper allocates or returns",
+            )
+        ]
+    return []
+
+
+def output_findings(outputs: Mapping[str, Any], expected: Expected) -> Iterator[Finding]:
+    if outputs.keys() != expected.outputs.keys():
+        returned = [name for name in outputs if name not in expected.inputs.tensors]
+        found = f"the kernel returned {', '.join(returned) or 'None'}, and the reference {', '.join(expected.returned) or 'None'}"
+        yield _wrong(
+            "out", "has the wrong structure", found, "wrap one of them, so that both return the same"
+        )
+        return
+    for name, exact in expected.outputs.items():
+        got = outputs[name]
+        if findings := tensor_findings(name, got, exact):
+            yield from findings
+        elif name in expected.returned and got.dtype not in (
+            allowed := _allowed_dtypes(name, got.dtype, expected)
+        ):
+            found = (
+                f"the kernel returned {dtype_name(got.dtype)}, not {' or '.join(map(dtype_name, allowed))}"
+            )
+            advice = f"cast it in the kernel or, if that is meant, declare outputs={{{name!r}: {got.dtype}}}"
+            yield _wrong(name, "has the wrong dtype", found, advice)
+
+
+def _allowed_dtypes(name: str, got: torch.dtype, expected: Expected) -> list[torch.dtype]:
+    """The declared dtype. Else the reference's own and, where all float inputs have one dtype, that one."""
+    exact, swept = expected.outputs[name], expected.inputs.case.dtype
+    if (declared := expected.pair.settings.output(name).dtype) is not None:
+        return [declared]
+    if exact.dtype != torch.float64:
+        return [exact.dtype]
+    floats = {p.values.dtype for p in expected.inputs.tensors.values() if p.values.is_floating_point()}
+    if floats <= {swept} and got == swept:
+        return [swept]
+    native = expected.native_dtypes().get(name, torch.float64)
+    if native == torch.float64:  # the reference works in float64 by itself, or takes no other dtype
+        return sorted(floats | {swept}, key=str)
+    return list(dict.fromkeys([*[swept] * (floats <= {swept}), native]))

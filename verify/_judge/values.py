@@ -1,0 +1,167 @@
+"""Judges the values of one tensor, with as few replays as will settle it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from kverify._findings import Finding
+from kverify._judge import scores
+from kverify._judge.figures import measure
+from kverify._judge.kinks import nearest_valid
+from kverify._judge.scores import Score
+from kverify._oracle.expected import Expected
+from kverify._oracle.model import Model, make_model
+from kverify._poison import is_poison
+from kverify._report.results import Figures
+
+# (replays, the share of the tolerance under which they acquit). Few replays can overrate a sigma, so they
+# acquit only with room to spare, and only the last convict.
+_STAGES = ((8, 0.7), (24, 0.85), (64, 1.0))
+_APPEAL = 192  # replays for a narrow conviction, where they are cheap
+_APPEAL_WORK = 2**21
+_CLEARLY_NOT = 4  # times the tolerance: enough to say that a tighter level than the declared one is not met
+
+
+@dataclass(frozen=True)
+class Judged:
+    figures: Figures
+    level: str | None  # the tightest that it met
+    bound: str  # what its figures are measured against: a level, or "by hand"
+    has_power: bool  # whether zeros would have failed
+    finding: Finding | None
+
+
+class TensorJudge:
+    """`ignored` marks the elements that are not held against the kernel."""
+
+    def __init__(
+        self,
+        name: str,
+        got: torch.Tensor,
+        exact: torch.Tensor,
+        ignored: torch.Tensor | None,
+        expected: Expected,
+    ) -> None:
+        self.name, self.raw, self.truth, self.expected = name, got, exact, expected
+        self.dtype, self.settings = got.dtype, expected.pair.settings
+        self.got, self.exact = got.to(exact.device, torch.float64), exact.double()
+        self.ignored = ignored
+        if not math.isfinite(self.exact.sum()):
+            agreed = self.exact.isinf() & (self.got == self.exact)
+            self.ignored = agreed if ignored is None else ignored | agreed
+        if self.ignored is not None:
+            self.got, self.exact = (
+                self.got.masked_fill(self.ignored, 0),
+                self.exact.masked_fill(self.ignored, 0),
+            )
+        self.error = (self.got - self.exact).nan_to_num_(math.inf, math.inf, -math.inf)
+        self.exact = self.exact.nan_to_num(0, 0, 0)
+        self.step = scores.step_of(self.exact, self.dtype)
+
+    def judge(self, may_be_fused: bool, sides: Callable[[], torch.Tensor] | None = None) -> Judged:
+        """`sides` gives the one-sided gradients, where the reference has kinks."""
+        declared = self.settings.level(self.name)
+        level: str | None
+        if not self.dtype.is_floating_point:
+            score, level = self._discrete(declared)
+            bound = level
+        elif self.settings.by_hand:
+            score = scores.by_hand(self.error, self.exact, self.settings.atol or 0, self.settings.rtol or 0)
+            level, bound = None, "by hand"
+        elif rounded := scores.within_rounding(self.error, self.step):
+            score, level = rounded, "rounded"
+            bound = level
+        else:
+            score, level = self._modelled(self._model(declared), sides), declared
+            bound = level
+            if score.used <= 1 and declared == "eager" and may_be_fused and self._meets_fused():
+                level = "fused"
+        figures = measure(self.got, self.exact, self.error, self.dtype, score)
+        finding = None if score.used <= 1 else self._finding(score, figures)
+        has_power = bool((self.exact.abs() > score.tolerance).any())
+        return Judged(figures, None if finding else level, bound, has_power, finding)
+
+    def _model(self, level: str) -> Model:
+        return make_model(
+            level, self.expected.inputs.case.dtype, self.settings.tf32, self.settings.inner_dtype
+        )
+
+    def _discrete(self, level: str) -> tuple[Score, str]:
+        if not bool(self.error.any()):
+            return scores.discrete(self.error, None), "rounded"
+        deviations, _ = self.expected.deviations(self.name, self._model(level), _STAGES[-1][0])
+        return scores.discrete(self.error, deviations), level
+
+    def _score(self, model: Model, count: int) -> Score:
+        deviations, overflowed = self.expected.deviations(self.name, model, count)
+        if self.ignored is not None:
+            deviations = deviations.masked_fill(self.ignored, 0)
+        if overflowed:  # in an honest kernel too
+            self.error = torch.where(
+                self.got.isfinite() | is_poison(self.raw).to(self.got.device), self.error, 0
+            )
+        return scores.modelled(self.error, self.exact, self.step, deviations, self.dtype)
+
+    def _modelled(self, model: Model, sides: Callable[[], torch.Tensor] | None) -> Score:
+        for count, acquits in _STAGES:
+            score = self._score(model, count)
+            if score.used > acquits and sides is not None:
+                valid = nearest_valid(self.got, sides(), score.tolerance, torch.finfo(self.dtype).eps)
+                self.error = torch.where(valid == self.got, 0, self.error)
+                score, sides = self._score(model, count), None
+            if score.used <= acquits:
+                return score
+        if score.used < 2 and self.expected.work <= _APPEAL_WORK:
+            return self._score(model, _APPEAL)
+        return score
+
+    def _meets_fused(self) -> bool:
+        model = self._model("fused")
+        if model == self._model(
+            "eager"
+        ):  # in fp32 the levels are one, but a narrower inner dtype is never fused
+            return model.constants is None
+        for count, acquits in _STAGES:
+            used = self._score(model, count).used
+            if used <= acquits or used > _CLEARLY_NOT:
+                break
+        return used <= 1
+
+    def _finding(self, score: Score, figures: Figures) -> Finding:
+        ratio = (self.error.abs() / score.tolerance).nan_to_num(0, math.inf)
+        index = tuple(int(i) for i in torch.unravel_index(ratio.argmax(), ratio.shape)) if ratio.ndim else ()
+        element = self.name + (f"[{', '.join(map(str, index))}]" if index else "")
+        got, expected, tolerance = (
+            float(self.got[index]),
+            float(self.truth[index]),
+            float(score.tolerance[index]),
+        )
+        digits = _digits_apart(got, expected)
+        worst = f"{element} = {got:.{digits}g}, expected {expected:.{digits}g} +/- {tolerance:.2g}"
+        title, count = "is wrong", self.got.numel()
+        if math.isfinite(score.used):
+            error = f"norm-relative {figures.norm_rel:.2g}, up to {figures.max_ulp:.3g} ulp; "
+            error += f"{score.used:.3g} times the tolerance"
+            if score.test != "worst element":
+                error += f" of its {score.test}" + f" ({figures.bias:+.2g} relative)" * (score.test == "bias")
+        else:
+            wrong = (self.error.abs() > score.tolerance) & ~self.got.isfinite()
+            if unwritten := int((is_poison(self.raw).to(wrong.device) & wrong).sum()):
+                title, error = (
+                    "is not all written",
+                    f"{unwritten} of {count} elements hold uninitialised memory",
+                )
+            elif bool(wrong.any()):
+                error = f"{int(wrong.sum())} of {count} elements are NaN or infinite, where the reference's are not"
+            else:
+                error = f"{int((self.error.abs() > score.tolerance).sum())} of {count} elements differ"
+        return Finding(
+            "values", self.name, f"{self.name} {title}", (("error", error), ("worst element", worst))
+        )
+
+
+def _digits_apart(a: float, b: float) -> int:
+    """Enough digits to show how two numbers differ."""
+    return next((digits + 1 for digits in range(3, 9) if f"{a:.{digits}g}" != f"{b:.{digits}g}"), 9)

@@ -1,0 +1,117 @@
+"""Judges all that one call returned."""
+
+from collections.abc import Collection, Mapping
+from functools import cache
+
+import torch
+
+from kverify._execute.execute import Observed
+from kverify._execute.guards import bits
+from kverify._findings import Finding
+from kverify._judge.kinks import one_sided_gradients
+from kverify._judge.structure import output_findings, tensor_findings
+from kverify._judge.values import Judged, TensorJudge
+from kverify._names import SAVED
+from kverify._oracle.expected import Expected
+
+
+def judge(
+    observed: Observed, expected: Expected, ignored: Mapping[str, torch.Tensor], not_fused: Collection[str]
+) -> tuple[dict[str, Judged], list[Finding]]:
+    """`not_fused` names the tensors that earlier cases have shown not to meet that level."""
+    if observed.outputs is None:
+        return {}, []
+    if findings := list(output_findings(observed.outputs, expected)):
+        return {}, findings
+    judged = {
+        name: TensorJudge(name, observed.outputs[name], exact, ignored.get(name), expected).judge(
+            name not in not_fused
+        )
+        for name, exact in expected.outputs.items()
+        if exact.numel()
+    }
+    if observed.gradients is not None:
+        gradients, findings = _judge_gradients(observed.gradients, expected, ignored, not_fused)
+        judged |= gradients
+    findings = [result.finding for result in judged.values() if result.finding] + findings
+    if not findings and observed.gradients is not None and observed.repeated is not None:
+        findings = _judge_repeat(observed.gradients, observed.repeated, expected, ignored)
+    return judged, findings
+
+
+def _judge_gradients(
+    gradients: Mapping[str, torch.Tensor | None],
+    expected: Expected,
+    ignored: Mapping[str, torch.Tensor],
+    not_fused: Collection[str],
+) -> tuple[dict[str, Judged], list[Finding]]:
+    judged, findings, present = {}, [], {}
+    for name, got in gradients.items():
+        exact = expected.gradients[name]
+        if got is None:
+            findings += [_missing(name)] if exact is not None and bool(exact.any()) else []
+        elif exact is None:
+            findings += [_spurious(name)] if bool(got.any()) else []
+        elif wrong := tensor_findings(name, got, exact):
+            findings += wrong
+        elif exact.numel():
+            present[name] = got, exact
+    sides = cache(
+        lambda: one_sided_gradients(
+            expected, {n: got.to(exact.device) for n, (got, exact) in present.items()}
+        )
+    )
+    for name, (got, exact) in present.items():
+        own_sides = (lambda name=name: sides()[name]) if expected.has_kinks else None
+        judged[name] = TensorJudge(name, got, exact, ignored.get(name), expected).judge(
+            name not in not_fused, own_sides
+        )
+    return judged, findings
+
+
+def _judge_repeat(
+    first: Mapping[str, torch.Tensor | None],
+    second: Mapping[str, torch.Tensor | None],
+    expected: Expected,
+    ignored: Mapping[str, torch.Tensor],
+) -> list[Finding]:
+    """Atomics may change the last bits, so a second pass that differs is judged like the first."""
+
+    def same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+        return a is b if a is None or b is None else torch.equal(bits(a), bits(b))
+
+    changed = {name: got for name, got in second.items() if not same(first[name], got)}
+    judged, findings = _judge_gradients(changed, expected, ignored, not_fused=changed)
+    return [
+        Finding(
+            "overwritten",
+            SAVED,
+            f"in a second backward pass, {finding.title}",
+            (
+                *finding.details,
+                ("cause", "the first pass overwrote something that it had saved"),
+                ("if by design", f"declare it with inplace=[{SAVED!r}]"),
+            ),
+        )
+        for finding in [*(result.finding for result in judged.values() if result.finding), *findings][:1]
+    ]
+
+
+def _missing(name: str) -> Finding:
+    argument = name.removeprefix("grad.")
+    details = (
+        ("cause", f"the result depends on {argument}, but the kernel's backward gives None for it"),
+        (
+            "what to do",
+            f"return its gradient or, if it needs none, describe {argument} as kv.Tensor(..., grad=False)",
+        ),
+    )
+    return Finding("gradient", name, f"{name} is missing", details)
+
+
+def _spurious(name: str) -> Finding:
+    detail = (
+        "error",
+        f"it is not zero, but no gradient reaches {name.removeprefix('grad.')} in the reference",
+    )
+    return Finding("values", name, f"{name} is wrong", (detail,))

@@ -1,0 +1,84 @@
+"""Composite ops, in terms of primitive ones."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+
+
+def _var_mean(
+    x: torch.Tensor,
+    dim: Sequence[int] | None = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """In two passes: a kernel gets no room for the cancellation of a one-pass variance."""
+    mean = x.mean(dim, keepdim=True)
+    centred = x - mean
+    squares = (centred * centred).sum(dim, keepdim=keepdim)
+    count = x.numel() // max(squares.numel(), 1) - (1 if correction is None else correction)
+    return squares / max(count, 0), mean.reshape(squares.shape)
+
+
+def _std_mean(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    variance, mean = _var_mean(*args, **kwargs)
+    return variance.sqrt(), mean
+
+
+def _safe_softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return x.softmax(dim).masked_fill(x.isneginf().all(dim, keepdim=True), 0)
+
+
+def _vector_norm(
+    x: torch.Tensor,
+    order: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    if order in (torch.inf, -torch.inf):
+        return (torch.amax if order > 0 else torch.amin)(x.abs(), dim or [], keepdim)
+    if order == 0:
+        return (x != 0).sum(dim, keepdim, dtype=x.dtype)
+    return x.abs().pow(order).sum(dim, keepdim).pow(1 / order)
+
+
+def _add_product(
+    bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float = 1, alpha: float = 1
+) -> torch.Tensor:
+    product = (a @ b) * alpha
+    return product + bias * beta if beta else product
+
+
+_OWN: dict[OpOverload, Callable[..., Any]] = {
+    aten.var_mean.correction: _var_mean,
+    aten.var.correction: lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
+    aten.std_mean.correction: _std_mean,
+    aten.std.correction: lambda *args, **kwargs: _std_mean(*args, **kwargs)[0],
+    aten._safe_softmax.default: _safe_softmax,
+    aten.linalg_vector_norm.default: _vector_norm,
+    aten.addmm.default: _add_product,
+    aten.addmv.default: _add_product,
+    aten.baddbmm.default: _add_product,
+}
+
+
+@cache
+def decomposition(func: OpOverload) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table  # slow to import, and many checks never get here
+
+    if func.namespace == "prims":
+        return getattr(func, "impl_aten", None)
+    return _OWN.get(func) or decomposition_table.get(func)
+
+
+@cache
+def is_composite(func: OpOverload) -> bool:
+    """Whether torch itself runs this op as a sequence of others."""
+    return bool(func._can_decompose())

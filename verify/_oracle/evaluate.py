@@ -1,0 +1,133 @@
+"""One run of the reference in float64, forward and backward."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from kverify._describe.calls import call_by_name, read_gradients
+from kverify._describe.pair import Pair
+from kverify._oracle.lifting import Lift, in_float64
+from kverify._sweep.inputs import Inputs
+from kverify._trees import named_outputs, with_leaves
+from kverify.errors import KverifyError, OracleError
+
+
+def lifted(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return values.to(device, torch.float64 if values.is_floating_point() else None, copy=True)
+
+
+@contextmanager
+def _blaming_the_reference(part: str) -> Iterator[None]:
+    try:
+        yield
+    except KverifyError:
+        raise
+    except Exception as error:
+        raise OracleError(f"{part} raised {type(error).__name__}: {error}") from error
+
+
+class Run:
+    """Call `forward`, then `backward`. A replay steps in between."""
+
+    def __init__(
+        self, pair: Pair, inputs: Inputs, mode: Lift, values: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        self.pair, self.inputs, self.mode = pair, inputs, mode
+        self.sources = {
+            name: lifted(values[name] if values else placed.values, mode.device)
+            for name, placed in inputs.tensors.items()
+        }
+        self.wanted = [name for name, placed in inputs.tensors.items() if placed.requires_grad]
+        self.manual = pair.settings.reference_backward
+        self.result: Any = None
+        self.outputs: dict[str, torch.Tensor] = {}
+
+    def forward(self) -> dict[str, torch.Tensor]:
+        for name in self.wanted:
+            self.sources[name].requires_grad_(self.manual is None)
+        with _blaming_the_reference("the reference"), torch.enable_grad(), in_float64(self.mode):
+            copies = {name: source.clone() for name, source in self.sources.items()}  # it may write to them
+            self.result = self.pair.reference(self.inputs.bind(copies))
+        self.outputs = named_outputs(self.result)
+        for name, output in self.outputs.items():
+            if not isinstance(output, torch.Tensor) or output.is_complex():
+                found = output.dtype if isinstance(output, torch.Tensor) else type(output).__name__
+                raise OracleError(
+                    f"the reference's {name} is a {found}. It must return real tensors, or None."
+                )
+        written = {
+            name: copy
+            for name, copy in copies.items()
+            if copy._version and self.pair.settings.may_write(name)
+        }
+        if not self.outputs and not written:
+            raise OracleError(
+                "the reference returned no tensor. If it works in place, name the argument in `inplace`."
+            )
+        return self.outputs | written
+
+    def flowing(self) -> list[str]:
+        """The outputs that get an upstream gradient."""
+        floats = [
+            name
+            for name, output in self.outputs.items()
+            if output.dtype == torch.float64 and self.pair.settings.output(name).grad and self.wanted
+        ]
+        flowing = [name for name in floats if self.manual or self.outputs[name].requires_grad]
+        if floats and not flowing and not self.inputs.case.frozen:
+            raise OracleError(
+                "no gradient flows through the reference. Pass grad=False if the op has none, "
+                "or give a reference_backward."
+            )
+        return [name for name in flowing if name not in self.inputs.case.unused]
+
+    def backward(self, upstream: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor | None]:
+        if not upstream:
+            return {}
+        with _blaming_the_reference("the reference's backward"), in_float64(self.mode):
+            if self.manual is None:
+                outputs, sources = (
+                    [self.outputs[name] for name in upstream],
+                    [self.sources[n] for n in self.wanted],
+                )
+                found = dict(
+                    zip(
+                        self.wanted,
+                        torch.autograd.grad(outputs, sources, list(upstream.values()), allow_unused=True),
+                        strict=True,
+                    )
+                )
+            else:
+                found = call_manual_backward(
+                    self.manual, self.pair, self.inputs, self.sources, self.result, upstream
+                )
+        for name in self.wanted:
+            gradient, shape = found.get(name), self.sources[name].shape
+            if gradient is not None and getattr(gradient, "shape", None) != shape:
+                raise OracleError(
+                    f"the reference's gradient of {name} is no tensor of the shape {tuple(shape)}."
+                )
+        return {f"grad.{name}": found.get(name) for name in self.wanted}
+
+
+def call_manual_backward(
+    backward: Callable[..., Any],
+    pair: Pair,
+    inputs: Inputs,
+    tensors: Mapping[str, torch.Tensor],
+    result: Any,
+    upstream: Mapping[str, torch.Tensor],
+) -> dict[str, Any]:
+    """Gradients by argument. An output that is not used gets zeros from upstream."""
+    zeros = {
+        name: torch.zeros_like(leaf)
+        for name, leaf in named_outputs(result).items()
+        if name not in upstream and isinstance(leaf, torch.Tensor)
+    }
+    scope = inputs.scope(pair.defaults, tensors) | {
+        "out": result,
+        "grad_out": with_leaves(result, {**zeros, **upstream}),
+    }
+    return read_gradients(call_by_name(backward, scope), inputs.differentiable)

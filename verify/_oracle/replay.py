@@ -1,0 +1,114 @@
+"""Runs a reference once, while a batch of noisy samples follows each of its ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from kverify._oracle.decompositions import decomposition, is_composite
+from kverify._oracle.kinds import KINDS, Kind
+from kverify._oracle.lifting import Lift, tensors_in
+from kverify._oracle.model import Model
+from kverify._oracle.rounding import Format, Noise
+from kverify._oracle.rules import Op, Rules
+from kverify._oracle.shadows import Shadows
+from kverify.errors import OracleError
+
+aten = torch.ops.aten
+
+
+class Replay(Lift):
+    """The reference itself sees exact values, so its control flow is that of the exact run."""
+
+    def __init__(self, model: Model, samples: int, seed: int, device: torch.device) -> None:
+        super().__init__(device)
+        self.shadows = Shadows(samples)
+        self.rules = Rules(model, Noise(samples, seed, device), self.shadows)
+
+    def round_stored(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        """Round an output as it is stored, for the backward pass that reads it again."""
+        if self.shadows.is_noisy(tensor) and tensor.is_floating_point():
+            self.shadows.write(tensor, self.rules.noise.round(self.shadows.read(tensor), Format.of(dtype)))
+
+    def apply(
+        self, func: OpOverload, args: list[Any], kwargs: dict[str, Any], asked: torch.dtype | None
+    ) -> Any:
+        name = func.overloadpacket.__name__
+        kind = KINDS.get(name) if func.namespace == "aten" else None
+        if kind is None and is_composite(func):
+            with self:
+                return func.decompose(*args, **kwargs)
+        if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        if func is aten.copy_.default:
+            return self._copy(args[0], args[1])
+        if func._schema.is_mutable and (name.endswith("_") or "out" in kwargs):
+            return self._mutate(name, args, kwargs)
+        out = func(*args, **kwargs)
+        if kind is Kind.CONSTANT:
+            return out
+        inputs, results = tensors_in([args, list(kwargs.values())]), tensors_in(out)
+        noisy = any(map(self.shadows.is_noisy, inputs))
+        if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in results):
+            if not noisy:
+                return out
+            if kind not in (Kind.STEP, Kind.EQUAL):  # integers are computed exactly, from noisy values
+                kind = Kind.SELECT if torch.Tag.pointwise in func.tags else Kind.MOVE
+        if kind is None and (decompose := decomposition(func)) is not None:
+            self._follow(decompose, args, kwargs, results)
+            return out
+        if kind is None and torch.Tag.pointwise not in func.tags:
+            raise OracleError(
+                f"the reference calls {func}, whose rounding kverify cannot model. "
+                "Write that step with simpler ops, or set atol and rtol by hand."
+            )
+        narrow = any(self.shadows.of(tensor).narrow for tensor in inputs)
+        op = Op(func, name, args, kwargs, results, narrow, noisy, asked)
+        for tensor, samples in zip(results, self.rules.apply(kind or Kind.FUNCTION, op), strict=True):
+            if samples is not None:
+                self.shadows.attach(tensor, samples)
+            if narrow:
+                self.shadows.own(tensor).narrow = True
+        return out
+
+    def _follow(
+        self,
+        decompose: Callable[..., Any],
+        args: list[Any],
+        kwargs: dict[str, Any],
+        results: list[torch.Tensor],
+    ) -> None:
+        """Give the op's own results the noise of its decomposition, whose strides may differ."""
+        with self:
+            parts = tensors_in(decompose(*args, **kwargs))
+        for tensor, part in zip(results, parts, strict=False):
+            self.shadows.own(tensor).narrow = self.shadows.of(part).narrow
+            if self.shadows.is_noisy(part) and part.numel() == tensor.numel():
+                samples = self.shadows.read(part).reshape(self.shadows.count, *tensor.shape)
+                self.shadows.attach(tensor, samples.to(tensor.dtype, copy=True))
+
+    def _mutate(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """An in-place op, or one with `out=`, is its functional form and a copy."""
+        given = kwargs.pop("out", None)
+        functional = (
+            name if given is not None else name.replace("__i", "__") if name[:2] == "__" else name[:-1]
+        )
+        if not hasattr(aten, functional):
+            raise OracleError(f"the reference calls aten.{name}, whose rounding kverify cannot model.")
+        with self:
+            result = getattr(aten, functional)(*args, **kwargs)
+        return self._copy(args[0] if given is None else given.resize_(result.shape), result)
+
+    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        shadows = self.shadows
+        if shadows.is_noisy(source) or shadows.is_noisy(target):
+            samples = shadows.read(source)
+            samples = samples.reshape(
+                len(samples), *[1] * (target.ndim - source.ndim), *source.shape[-target.ndim :][: target.ndim]
+            )
+            shadows.write(target, samples.clone())
+        shadow, whole = shadows.own(target), target.shape == source.shape and target.is_contiguous()
+        shadow.narrow |= shadows.of(source).narrow
+        shadow.shift = shadows.of(source).shift if whole else None
+        return target.copy_(source)

@@ -1,0 +1,87 @@
+"""Rounding noise, for a batch of samples at once.
+
+A sample multiplies by a random constant, really rounds, and divides again. So its errors have the size of real
+ones and, like real ones, are a function of the value: equal values round equally.
+"""
+
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+
+_FLOAT64_BITS = 52
+
+
+@dataclass(frozen=True)
+class Format:
+    """A float format with no largest value: an honest kernel may round, but not overflow."""
+
+    bits: int  # stored mantissa bits
+    underflow: float = 0.0  # the spacing of its subnormal numbers, where values can get that small
+    truncates: bool = False
+    leeway: float = 1.0  # every second sample underflows this many times sooner
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Format":
+        info = torch.finfo(dtype)
+        if info.bits >= 32:
+            return SINGLE
+        reachable = info.smallest_normal > 1e-30
+        return cls(-round(math.log2(info.eps)), info.smallest_normal * info.eps * reachable)
+
+
+# fp32, less one bit: a kernel reaches the same value by another route, with a few more roundings.
+SINGLE = Format(22)
+# A GPU's exp, division and roots are up to two or three ulps off.
+APPROXIMATE = Format(21)
+TF32_BITS = 10
+
+
+class Noise:
+    """Noisy values have a first axis of `samples`, or of 1 while all samples are still equal."""
+
+    def __init__(self, samples: int, seed: int, device: torch.device) -> None:
+        self.samples, self.device = samples, device
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._random = random.Random(seed)
+        self._factors = 0.5 + 0.5 * torch.rand(
+            2048 + samples, dtype=torch.float64, device=device, generator=self._generator
+        )
+
+    def per_sample(self, values: torch.Tensor, ndim: int) -> torch.Tensor:
+        return values.view(self.samples, *[1] * (ndim - 1))
+
+    def alternating(self, first: float, second: float, ndim: int = 1) -> torch.Tensor:
+        values = [(first, second)[i % 2] for i in range(self.samples)]
+        return self.per_sample(torch.tensor(values, dtype=torch.float64, device=self.device), ndim)
+
+    def normal(self, shape: tuple[int, ...] | torch.Size) -> torch.Tensor:
+        return torch.randn(
+            (self.samples, *shape), dtype=torch.float32, device=self.device, generator=self._generator
+        )
+
+    def shared_normal(self, ndim: int) -> torch.Tensor:
+        """One draw for each sample, for the errors that all elements have in common."""
+        return self.per_sample(self.normal(()), ndim)
+
+    def round(self, x: torch.Tensor, to: Format) -> torch.Tensor:
+        if x.is_complex():  # both parts come from sums of products, and err with the modulus
+            size = 2.0**-to.bits / 4
+            return x * torch.complex(
+                1 + size * self.normal(x.shape[1:]).double(), size * self.normal(x.shape[1:]).double()
+            )
+        start = self._random.randrange(2048)
+        factor = self.per_sample(self._factors[start : start + self.samples], x.ndim)
+        scaled = x * factor
+        if to.underflow:
+            spacing = self.alternating(to.underflow, to.underflow * to.leeway, x.ndim)
+            small = scaled.abs() < spacing * 2**to.bits
+            coarse = (scaled / spacing).round_().mul_(spacing)
+        bits, dropped = scaled.view(torch.int64), _FLOAT64_BITS - to.bits
+        if not to.truncates:
+            bits += 1 << dropped - 1
+        bits &= -(1 << dropped)
+        if to.underflow:
+            scaled = torch.where(small, coarse, scaled)
+        return scaled.div_(factor)

@@ -1,0 +1,266 @@
+"""The noise that each kind of op adds."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from kverify._oracle import sums
+from kverify._oracle.kinds import Kind
+from kverify._oracle.lifting import tensors_in
+from kverify._oracle.model import Model
+from kverify._oracle.rounding import APPROXIMATE, SINGLE, Format, Noise
+from kverify._oracle.shadows import Shadows
+
+Samples = Sequence[torch.Tensor | None]  # for each result of an op; None where it is exact
+Prepare = Callable[[torch.Tensor], torch.Tensor]
+
+# A step sees the noise this many times enlarged. A flip that an honest kernel makes once in a million
+# elements then shows in a few dozen samples.
+_STEP_GAIN = 4
+_POWER_LIKE = ("div", "reciprocal", "rsqrt", "sqrt")  # noise in the argument is only more noise in the result
+_FP32_EPS = torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True)
+class Op:
+    func: OpOverload
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    results: list[torch.Tensor]  # exact
+    narrow: bool  # whether an argument comes from a tensor of the swept dtype
+    noisy: bool
+    asked: torch.dtype | None
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.float64, torch.complex128)
+
+
+class Rules:
+    def __init__(self, model: Model, noise: Noise, shadows: Shadows) -> None:
+        self.model, self.noise, self.shadows = model, noise, shadows
+        self.backward = False
+        self.operand_overflowed = False
+        self._rules: dict[Kind, Callable[[Op], Samples]] = {
+            Kind.SELECT: self._select,
+            Kind.MOVE: self._move,
+            Kind.STEP: self._step,
+            Kind.EQUAL: self._equal,
+            Kind.ADD: self._add,
+            Kind.MULTIPLY: self._multiply,
+            Kind.FUNCTION: self._function,
+            Kind.SUM: self._sum,
+            Kind.PRODUCT: self._product,
+            Kind.CHAIN: self._chain,
+            Kind.SOLVE: self._solve,
+        }
+
+    def apply(self, kind: Kind, op: Op) -> Samples:
+        if not all(result.numel() for result in op.results):
+            return [None] * len(op.results)
+        return self._rules[kind](op)
+
+    # Two ways to run an op on all samples.
+
+    def _pointwise(self, op: Op, prepare: Prepare | None = None, second: Any = None) -> torch.Tensor:
+        """In one call. `second` stands in for the second argument."""
+        ndim = op.results[0].ndim
+
+        def aligned(samples: torch.Tensor) -> torch.Tensor:
+            return samples.view(len(samples), *[1] * (ndim + 1 - samples.ndim), *samples.shape[1:])
+
+        def batch(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            samples = prepare(value) if prepare and _is_inexact(value) else self.shadows.read(value)
+            return aligned(samples.to(self.noise.device))
+
+        if second is None:
+            result: torch.Tensor = op.func(*map(batch, op.args), **op.kwargs)
+        else:  # it may turn a scalar into a tensor, which is another overload
+            result = op.func.overloadpacket(batch(op.args[0]), aligned(second), *op.args[2:], **op.kwargs)
+        return result
+
+    def _each(self, op: Op, prepare: Prepare | None = None) -> list[torch.Tensor]:
+        """In one call for each sample."""
+
+        def batch(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return list(zip(*map(batch, value), strict=True)) if tensors_in(value) else [value] * count
+            if not isinstance(value, torch.Tensor):
+                return [value] * count
+            if value.dtype == torch.bool and op.name in sums.MASKED_BY_SHAPE:
+                return [value] * count
+            samples = prepare(value) if prepare and _is_inexact(value) else self.shadows.read(value)
+            return samples.expand(count, *value.shape).unbind()
+
+        count = self.noise.samples if op.noisy or prepare else 1
+        results = [tensors_in(op.func(*args, **op.kwargs)) for args in zip(*map(batch, op.args), strict=True)]
+        return [torch.stack(samples) for samples in zip(*results, strict=True)]
+
+    def _round(self, op: Op, samples: torch.Tensor, at_least: Format = SINGLE) -> torch.Tensor:
+        """Round a result. What comes from constants and fp32 tensors alone stays in fp32 at every level."""
+        inner = self.model.inner if op.narrow else SINGLE
+        return self.noise.round(samples, inner if inner.bits < at_least.bits else at_least)
+
+    def _shake(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A kernel may hold any operand rescaled, as in `exp2(x * log2(e))`, and so rounded in fp32."""
+        return self.noise.round(self.shadows.read(tensor), SINGLE)
+
+    def _constant(self, op: Op) -> torch.Tensor | None:
+        """A scalar second argument, which half of the samples round as a 16-bit kernel would."""
+        scalar = op.args[1] if len(op.args) == 2 and not op.kwargs else None
+        if self.model.constants is None or not op.narrow or not isinstance(scalar, float):
+            return None
+        rounded = torch.tensor(scalar, dtype=torch.float64).to(self.model.constants).item()
+        if rounded == scalar or rounded == 0 or not math.isfinite(rounded):
+            return None
+        return self.noise.alternating(scalar, rounded)
+
+    def _magnified(self, tensor: torch.Tensor) -> torch.Tensor:
+        samples = self.shadows.read(tensor)
+        return tensor + _STEP_GAIN * (samples - tensor).nan_to_num(0, 0, 0) if len(samples) > 1 else samples
+
+    # The rules.
+
+    def _select(self, op: Op) -> Samples:
+        if not op.noisy:
+            return [None]
+        samples = self._pointwise(op)
+        if op.name == "relu" and _is_inexact(samples):  # its gradient is a step, taken from its result
+            samples = torch.where(self._magnified(op.args[0]) > 0, samples.clamp(min=1e-300), 0)
+        return [samples]
+
+    def _move(self, op: Op) -> Samples:
+        if op.name == "_to_copy":
+            return [self._cast(op)]
+        return self._each(op) if op.noisy else [None] * len(op.results)
+
+    def _cast(self, op: Op) -> torch.Tensor | None:
+        source, result = op.args[0], op.results[0]
+        if op.asked in (torch.float16, torch.bfloat16):  # the reference allows this rounding at every level
+            return self.noise.round(self.shadows.read(source).double(), Format.of(op.asked))
+        if not op.noisy:
+            return None
+        quantises = _is_inexact(source) and not _is_inexact(result)
+        samples = self._magnified(source) if quantises else self.shadows.read(source)
+        if quantises and result.dtype != torch.bool:
+            limits = torch.finfo(result.dtype) if result.is_floating_point() else torch.iinfo(result.dtype)
+            samples = samples.clamp(limits.min, limits.max)
+        return samples.to(result.device, result.dtype, copy=True)
+
+    def _step(self, op: Op) -> Samples:
+        return [self._pointwise(op, self._magnified) if op.noisy else None]
+
+    def _equal(self, op: Op) -> Samples:
+        """Two values are equal when their noise could make them so: near ties in a max."""
+        if len(tensors_in(op.args)) < 2 or not all(map(_is_inexact, op.args)):
+            return self._select(op)
+        a, b = torch.broadcast_tensors(*op.args)
+        noisy_a, noisy_b = self.shadows.read(a), self.shadows.read(b)
+        room = (_STEP_GAIN - 1) * ((noisy_a - a).abs() + (noisy_b - b).abs())
+        equal = (noisy_a == noisy_b) | ((noisy_a - noisy_b).abs() <= room.nan_to_num(0, 0, 0))
+        return [equal if op.name == "eq" else ~equal]
+
+    def _add(self, op: Op) -> Samples:
+        other = op.args[1]
+        if not isinstance(other, torch.Tensor):
+            if other == 0:
+                return self._select(op)
+            constant = self._constant(op) if op.name != "rsub" else None
+            return [self._round(op, self._pointwise(op, self._shake, constant))]
+        second = self._shake(other) if _is_inexact(other) else self.shadows.read(other)
+        if self.backward:
+            # A backward kernel often gets two terms by different routes, as flash attention does its delta.
+            # Errors that cancel in autograd's formula then do not, so pair each sample with another's error.
+            second = second.roll(1, 0)
+        if op.name == "sub" and other.numel() < op.results[0].numel():
+            self.shadows.own(op.results[0]).shift = other
+        return [self._round(op, self._pointwise(op, self._shake, second.to(self.noise.device)))]
+
+    def _multiply(self, op: Op) -> Samples:
+        if _is_power_of_two(op.args[1]) and not (op.narrow and self.model.inner.underflow):
+            return self._select(op)
+        return [self._round(op, self._pointwise(op, second=self._constant(op)))]
+
+    def _function(self, op: Op) -> Samples:
+        if op.kwargs.get("rounding_mode") is not None:
+            return self._step(op)
+        if op.name == "div" and not isinstance(op.args[1], torch.Tensor):
+            return self._multiply(op)
+        if op.name == "pow" and isinstance(op.args[1], int | float) and op.args[1] in (1, 2):
+            return self._select(op) if op.args[1] == 1 else [self._round(op, self._pointwise(op))]
+        if op.name in ("exp", "exp2") and op.args[0].is_contiguous():
+            self.shadows.own(op.results[0]).shift = self.shadows.of(op.args[0]).shift
+        samples = self._pointwise(op, None if op.name in _POWER_LIKE else self._shake)
+        return [self._round(op, samples, APPROXIMATE)]
+
+    def _sum(self, op: Op) -> Samples:
+        if not sums.adds(op.name, op.args, op.kwargs):
+            return self._move(op)
+        exact, samples = op.results[0], self._each(op)[0]
+        if not exact.is_complex():
+            spread = sums.sum_spread(op.func, op.args, op.kwargs, exact)
+            samples = samples + spread.random * self.noise.normal(exact.shape)
+            samples += spread.shared * self.noise.shared_normal(samples.ndim)
+        shift = self.shadows.of(op.args[0]).shift if op.name == "sum" else None
+        if shift is not None and shift.numel() == exact.numel() and self._is_exponential(op.args[0]):
+            # A kernel may hold the sum of exp(x - m) as its logarithm, m + log(sum), which fp32 rounds.
+            lse = shift.abs().nan_to_num(0, 0, 0).reshape(exact.shape)
+            samples = (
+                samples * (lse * (_FP32_EPS / 2) * self.noise.normal(exact.shape)).clamp_(-80, 80).exp_()
+            )
+        return [self._round(op, samples)]
+
+    @staticmethod
+    def _is_exponential(tensor: torch.Tensor) -> bool:
+        return bool((tensor >= 0).all())
+
+    def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
+        samples, computed = self.shadows.read(tensor), self.shadows.is_noisy(tensor)
+        if computed and self.model.operand.underflow:
+            largest = samples.abs().nan_to_num_(0, 0, 0).max() if samples.numel() else 0
+            self.operand_overflowed |= bool(largest > self.model.operand_max)
+        if computed or self.backward or self.model.rounds_inputs or not self.shadows.of(tensor).narrow:
+            return self.noise.round(samples, self.model.operand)
+        return samples
+
+    def _product(self, op: Op) -> Samples:
+        noisy = []
+        spreads = sums.product_spreads(op.func, op.args, op.results)
+        for exact, samples, spread in zip(op.results, self._each(op, self._operand), spreads, strict=True):
+            samples += spread.random * self.noise.normal(exact.shape)
+            samples += spread.shared * self.noise.shared_normal(samples.ndim)
+            noisy.append(self._round(op, samples))
+        return noisy
+
+    def _chain(self, op: Op) -> Samples:
+        source, exact = op.args[0], op.results[0]
+        length = (
+            source.numel() // exact.numel()
+            if op.name == "prod"
+            else source.shape[op.args[1]]
+            if source.ndim
+            else 1
+        )
+        size = exact.abs() + (op.name == "logcumsumexp")
+        error = (
+            size.nan_to_num(0, 0, 0) * (_FP32_EPS / 2 * math.sqrt(length)) * self.noise.normal(exact.shape)
+        )
+        return [self._round(op, self._each(op)[0] + error, APPROXIMATE)]
+
+    def _solve(self, op: Op) -> Samples:
+        def operand(tensor: torch.Tensor) -> torch.Tensor:
+            rows = math.sqrt(tensor.shape[-1]) if tensor.ndim else 1
+            return self._operand(tensor) * (1 + _FP32_EPS * rows * self.noise.normal(tensor.shape).double())
+
+        return [self._round(op, x) if _is_inexact(x) else x for x in self._each(op, operand)]
+
+
+def _is_power_of_two(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(math.frexp(value)[0]) == 0.5

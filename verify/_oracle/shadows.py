@@ -1,0 +1,75 @@
+"""Noisy copies of tensors, kept beside the exact ones.
+
+A shadow belongs to a storage, not to a tensor. So views and in-place ops need no rules of their own: every
+tensor on that storage finds its samples by its own strides.
+"""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+
+
+@dataclass
+class Shadow:
+    samples: torch.Tensor | None = None  # [samples, storage size], or None while every sample is exact
+    narrow: bool = False  # whether it comes from a tensor of the swept dtype
+    shift: torch.Tensor | None = None  # the m of `x - m` and of `exp(x - m)`
+
+
+_EXACT = Shadow()
+
+
+class Shadows:
+    def __init__(self, samples: int) -> None:
+        self.count = samples
+        self._by_storage: WeakKeyDictionary[torch.UntypedStorage, Shadow] = WeakKeyDictionary()
+
+    def of(self, tensor: torch.Tensor) -> Shadow:
+        """Only to read."""
+        return self._by_storage.get(tensor.untyped_storage(), _EXACT)
+
+    def own(self, tensor: torch.Tensor) -> Shadow:
+        """To read and write."""
+        return self._by_storage.setdefault(tensor.untyped_storage(), Shadow())
+
+    def is_noisy(self, tensor: torch.Tensor) -> bool:
+        return self.of(tensor).samples is not None
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor's samples, with a first axis of 1 if it is exact."""
+        samples = self.of(tensor).samples
+        return tensor.unsqueeze(0) if samples is None else self._view(samples, tensor)
+
+    def attach(self, tensor: torch.Tensor, samples: torch.Tensor) -> None:
+        """Give a new result its samples, which nothing else may hold."""
+        whole = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
+        if (
+            whole
+            and tensor.is_contiguous()
+            and samples.shape == (self.count, *tensor.shape)
+            and not tensor.is_complex()
+        ):
+            self.own(tensor).samples = samples.contiguous().view(self.count, tensor.numel())
+        else:
+            self.write(tensor, samples)
+
+    def write(self, tensor: torch.Tensor, samples: torch.Tensor) -> None:
+        """Overwrite the samples of the elements that `tensor` covers."""
+        shadow = self.own(tensor)
+        if shadow.samples is None:
+            real = tensor.dtype.to_real()
+            exact = torch.empty(0, dtype=real, device=tensor.device).set_(tensor.untyped_storage())
+            shadow.samples = exact.repeat(self.count, 1)
+        stored = (slice(None), *(slice(None) if stride else slice(1) for stride in tensor.stride()))
+        self._view(shadow.samples, tensor)[stored].copy_(samples[stored])
+
+    def _view(self, samples: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_complex():
+            samples = torch.view_as_complex(samples.view(self.count, -1, 2))
+        view = samples.as_strided(
+            (self.count, *tensor.shape),
+            (samples.shape[1], *tensor.stride()),
+            samples.storage_offset() + tensor.storage_offset(),
+        )
+        return view.conj() if tensor.is_conj() else -view if tensor.is_neg() else view

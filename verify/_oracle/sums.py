@@ -1,0 +1,83 @@
+"""How far a sum in fp32 may be off, in whichever order a kernel adds its terms."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from kverify._oracle.lifting import tensors_in
+
+_EPS = torch.finfo(torch.float32).eps
+# One term at a time is the worst order. Each of n steps errs by about a quarter eps of the running sum.
+_RANDOM = _EPS / 4
+# Where the steps all err the same way, the error grows with n. Tensor cores round each step toward zero.
+_ONE_WAY = _EPS / 32
+
+# The ops in which a mask decides a shape, and so must be the same for all samples.
+MASKED_BY_SHAPE = ("index", "index_put", "_index_put_impl", "masked_select", "masked_scatter")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Standard deviations, for each element of a result."""
+
+    random: torch.Tensor
+    shared: torch.Tensor  # of an error that all elements have in common, with the sign of each
+
+
+def adds(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether this call of an op that can accumulate does so."""
+    if name in ("index_put", "_index_put_impl"):
+        return bool(args[3]) if len(args) > 3 else bool(kwargs.get("accumulate"))
+    return name != "scatter_reduce" or args[4] in ("sum", "mean")
+
+
+def _with(
+    transform: Callable[[torch.Tensor], torch.Tensor], func: OpOverload, args: list[Any], **kwargs: Any
+) -> Any:
+    return func(
+        *(transform(a) if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in args),
+        **kwargs,
+    )
+
+
+def _finite(x: torch.Tensor) -> torch.Tensor:
+    return x.nan_to_num(0, 0, 0)
+
+
+def sum_spread(func: OpOverload, args: list[Any], kwargs: dict[str, Any], total: torch.Tensor) -> Spread:
+    name, total = func.overloadpacket.__name__, _finite(total)
+    squares = _finite(_with(torch.square, func, args, **kwargs)).abs()
+    count: Any
+    if name in ("sum", "mean"):
+        count = max(args[0].numel() // total.numel(), 1)
+        squares = squares / count if name == "mean" else squares
+    else:
+        count = _with(torch.ones_like, func, args, **kwargs).abs().clamp(min=1)
+    random = _RANDOM * (count * (squares + total * total)).sqrt()
+    # Terms that differ by less than an ulp of the sum all round the same way.
+    alike = count * squares - total * total <= (count * _EPS * total).square()
+    return Spread(random, _ONE_WAY * count * total * alike)
+
+
+def product_spreads(func: OpOverload, args: list[Any], totals: list[torch.Tensor]) -> list[Spread]:
+    name = func.overloadpacket.__name__
+    if totals[0].is_complex():
+        args = [arg.abs() if isinstance(arg, torch.Tensor) else arg for arg in args]
+    spreads = []
+    for index, squares in enumerate(tensors_in(_with(torch.square, func, args))):
+        total, squares = _finite(totals[index]), _finite(squares)
+        if name == "convolution":
+            count = math.prod(args[1].shape[1:])
+        elif name == "convolution_backward":  # the products of the forward pass, shared among these results
+            count = max(args[0].numel() * math.prod(args[2].shape[1:]) // total.numel(), 1)
+        else:
+            count = args[0].shape[-1]
+        random = (
+            _RANDOM * (count * (squares + total.abs().square())).sqrt() + _ONE_WAY * count * squares.sqrt()
+        )
+        spreads.append(Spread(random, _ONE_WAY * count * total))
+    return spreads

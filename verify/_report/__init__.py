@@ -1,0 +1,1 @@
+"""Results, and their forms: the terminal and report.json. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Joins the stages: finds checks, runs their sweeps and sums up the results."""

@@ -1,0 +1,96 @@
+"""What one check has shown so far, be it in a sweep or in a single call."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from kverify._describe.pair import Pair
+from kverify._describe.specs import KnownFault
+from kverify._dtypes import dtype_name
+from kverify._findings import Finding
+from kverify._report.results import CheckResult, Problem, Status, paragraph
+from kverify._run.known import KnownFaults, excuse
+from kverify._run.tally import Tally
+from kverify._run.trial import Verdict
+from kverify._sweep.inputs import Inputs
+
+
+@dataclass(frozen=True)
+class Sighting:
+    finding: Finding
+    inputs: Inputs
+    verdict: Verdict
+    known: KnownFault | None
+
+
+class Ledger:
+    def __init__(self, name: str, dtype: torch.dtype, pair: Pair, device: str) -> None:
+        self.pair, self.device = pair, device
+        self.blank = CheckResult(name, dtype_name(dtype), "error", device=device)
+        self.title = self.blank.title
+        self.tally, self.known = Tally(), KnownFaults(pair)
+        self.sightings: dict[object, Sighting] = {}
+        self.started = time.perf_counter()
+
+    def enter(self, inputs: Inputs, verdict: Verdict) -> bool:
+        """Returns whether the verdict ends the sweep."""
+        self.tally.add(verdict)
+        applicable = self.known.applicable(inputs) if verdict.launches and verdict.refusal is None else []
+        self.known.chances.update(applicable)
+        ends = False
+        for finding in verdict.findings:
+            known = excuse(finding, applicable)
+            self.known.seen |= {known} if known else set()
+            ends |= known is None and finding.ends_sweep
+            # Wrong values in several tensors are mostly one fault, and are reported together.
+            key = known or (finding.kind if finding.ends_sweep else finding.key)
+            self.sightings.setdefault(key, Sighting(finding, inputs, verdict, known))
+        return ends
+
+    def nothing_compared(self) -> Problem | None:
+        """Why a single call gave no verdict, if it gave none."""
+        tally = self.tally
+        if self.sightings or (tally.compared and all(tally.judged.values())):
+            return None
+        cause = "the float64 result or a gradient is empty or NaN, or overflows its dtype"
+        if tally.refusals:
+            cause = f"the kernel refused the call: {next(iter(tally.refusals))}"
+        missing = ", ".join(name for name, judged in tally.judged.items() if not judged) or "the result"
+        return Problem(
+            "error", None, paragraph(f"{self.title}: {missing} could not be compared", [("cause", cause)])
+        )
+
+    def result(
+        self,
+        describe: Callable[[Sighting], Problem],
+        weaknesses: Sequence[Finding] = (),
+        error: Problem | None = None,
+        notes: Sequence[str] = (),
+    ) -> CheckResult:
+        sightings = sorted(self.sightings.values(), key=lambda sighting: not sighting.finding.ends_sweep)
+        problems = [describe(sighting) for sighting in sightings if sighting.known is None]
+        known = [_as_known(describe(sighting), sighting.known) for sighting in sightings if sighting.known]
+        if not problems and error is None:
+            problems = [
+                Problem(f.kind, f.tensor, paragraph(f"{self.title}: {f.title}", f.details))
+                for f in weaknesses
+            ]
+        status: Status = "failed" if problems else "error" if error else "xfailed" if known else "passed"
+        return replace(
+            self.blank,
+            status=status,
+            cases=self.tally.compared,
+            tensors=self.tally.tensors(),
+            problems=[*problems, error] if error else problems,
+            known_faults=known,
+            not_compared=self.tally.not_compared(),
+            notes=[*notes, *self.tally.notes()],
+            seconds=round(time.perf_counter() - self.started, 2),
+        )
+
+
+def _as_known(problem: Problem, fault: KnownFault) -> Problem:
+    headline, _, body = problem.message.partition("\n")
+    return replace(problem, message=paragraph(headline, [("known fault", fault.reason)]) + "\n" + body)

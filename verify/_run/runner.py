@@ -1,0 +1,174 @@
+"""Runs one check in one dtype: the sweep, then the shrinking of what failed."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from kverify._describe.description import Description
+from kverify._describe.pair import Pair
+from kverify._describe.shapes import NoSuchShape
+from kverify._report.results import CheckResult, Problem
+from kverify._run import explain
+from kverify._run.known import excuse
+from kverify._run.ledger import Ledger, Sighting
+from kverify._run.options import Options, choose_device
+from kverify._run.trial import Verdict, run_trial
+from kverify._sweep.case import Case, Outcome, encode
+from kverify._sweep.inputs import Inputs, build_inputs
+from kverify._sweep.memory import Memory
+from kverify._sweep.profiles import PROFILES
+from kverify._sweep.shrinking import shrink
+from kverify._sweep.space import Space
+from kverify._sweep.sweep import Sweep
+from kverify.errors import KverifyError
+
+Progress = Callable[[str, str], None]
+_CHANCES = 8  # for a known fault to show, in a profile that covers no pairs
+
+
+class _Enough(Exception):
+    """A finding has ended the sweep."""
+
+
+class Runner:
+    def __init__(
+        self,
+        name: str,
+        description: Description,
+        dtype: torch.dtype,
+        options: Options,
+        progress: Progress | None = None,
+    ) -> None:
+        self.name, self.description, self.dtype, self.options = name, description, dtype, options
+        self.device = choose_device(options.device)
+        self.space = Space(description, PROFILES[options.profile])
+        self.ledger = Ledger(name, dtype, description.pair, self.device)
+        self.memory = Memory(f"{name}[{dtype}]") if options.remember else None
+        self.progress = progress or (lambda title, doing: None)
+        self.outputs: list[str] = []
+        self.configs = 0
+        self.remembered = 0
+        self.current: Inputs | None = None
+
+    def run(self) -> CheckResult:
+        sweep = Sweep(self.space, self, self.dtype, self.options.seed, self.device)
+        error, weaknesses, notes = None, [], []
+        try:
+            self._recall()
+            sweep.run()
+            excused = {fault.tensor for fault in self.ledger.known.seen}
+            weakness = self.ledger.tally.weakness(self.space.profile.minimum, excused)
+            weaknesses = (
+                [weakness]
+                if weakness
+                else self.ledger.known.absent(1 if self.space.profile.pairs else _CHANCES)
+            )
+            notes = sweep.gaps()
+        except _Enough:
+            pass
+        except Exception as raised:
+            error = self._error(raised)
+        result = self.ledger.result(self._shrunk, weaknesses, error, notes)
+        return replace(result, remembered=self.remembered, declared=self.description.declarations())
+
+    def replay(self, case: Case) -> CheckResult:
+        error = None
+        try:
+            self.attempt(case, None)
+        except _Enough:
+            pass
+        except Exception as raised:
+            error = self._error(raised)
+        error = error or self.ledger.nothing_compared()
+        result = self.ledger.result(lambda sighting: self._problem(sighting, "case"), error=error)
+        return replace(result, declared=self.description.declarations())
+
+    def attempt(self, case: Case, budget: int | None) -> Outcome:
+        self.progress(self.ledger.title, f"{self.ledger.tally.compared} cases")
+        self.current = None
+        self.current = inputs = build_inputs(self.description, case)
+        verdict = run_trial(self.description.pair, inputs, self.device, budget, self.ledger.tally.not_fused)
+        self.outputs += [name for name in verdict.upstream if name not in self.outputs]
+        self.configs = max(self.configs, verdict.launches.configs if verdict.launches else 0)
+        if self.ledger.enter(inputs, verdict):
+            raise _Enough
+        return verdict.outcome
+
+    def _error(self, error: Exception) -> Problem:
+        case = explain.describe_case(self.current, {}) if self.current else None
+        return explain.error_problem(self.ledger.title, error, case)
+
+    def _recall(self) -> None:
+        """Failures of earlier runs go first. One that now passes is forgotten, and is not counted as a case."""
+        if self.memory is None:
+            return
+        for case in self.memory.recall(self.space):
+            self.remembered += 1
+            inputs, verdict = self._quietly(case) or (None, None)
+            if inputs is None or verdict is None or not verdict.findings:
+                self.memory.forget(case)
+            elif self.ledger.enter(inputs, verdict):
+                raise _Enough
+
+    def _quietly(self, case: Case, pair: Pair | None = None) -> tuple[Inputs, Verdict] | None:
+        """Try a case off the record. None if it cannot be carried out."""
+        try:
+            inputs = build_inputs(self.description, case)
+            return inputs, run_trial(
+                pair or self.description.pair, inputs, self.device, not_fused=self.ledger.tally.judged
+            )
+        except (KverifyError, NoSuchShape, RuntimeError):
+            return None
+
+    def _shrunk(self, first: Sighting) -> Problem:
+        smallest = first
+
+        def fails(case: Case) -> bool:
+            nonlocal smallest
+            self.progress(self.ledger.title, "shrinking a failure")
+            if (tried := self._quietly(case)) is not None:
+                inputs, verdict = tried
+                for finding in verdict.findings:
+                    if (
+                        finding.key == first.finding.key
+                        and excuse(finding, self.ledger.known.applicable(inputs)) == first.known
+                    ):
+                        smallest = Sighting(finding, inputs, verdict, first.known)
+                        return True
+            return False
+
+        case = shrink(self.space, first.inputs.case, fails)
+        if self.memory and first.known is None:
+            self.memory.remember(case)
+        return self._problem(smallest, "smallest case")
+
+    def _problem(self, sighting: Sighting, label: str) -> Problem:
+        finding, case = sighting.finding, sighting.inputs.case
+
+        def passes(other: Case = case, pair: Pair | None = None) -> bool:
+            _, verdict = self._quietly(other, pair) or (None, None)
+            return (
+                verdict is not None
+                and verdict.outcome is Outcome.COMPARED
+                and all(f.key != finding.key for f in verdict.findings)
+            )
+
+        remedies = [
+            *explain.looser_remedies(
+                self.description.pair, sighting.verdict, finding, lambda pair: passes(pair=pair)
+            ),
+            *explain.plainer_remedies(self.space, case, passes),
+        ]
+        device = f" --device {self.options.device}" if self.options.device else ""
+        replay = encode(case), f"kverify replay {shlex.quote(self.name)} {encode(case)}{device}"
+        return explain.problem(
+            self.ledger.title,
+            finding,
+            sighting.inputs,
+            sighting.verdict,
+            label=label,
+            remedies=remedies,
+            replay=replay,
+        )

@@ -1,0 +1,117 @@
+"""Sums up the verdicts of one check."""
+
+import math
+import statistics
+from collections import Counter
+from dataclasses import fields
+
+from kverify._findings import Finding
+from kverify._judge.values import Judged
+from kverify._names import LEVELS
+from kverify._report.results import Figures, TensorResult
+from kverify._run.trial import Verdict
+from kverify._sweep.case import Outcome
+
+_NOT_COMPARED = {
+    Outcome.REFUSED: "refused",
+    Outcome.UNDEFINED: "without a finite result",
+    Outcome.CRASHED: "crashed",
+}
+_MOSTLY_LOOSE = 0.5
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.outcomes: Counter[Outcome] = Counter()
+        self.judged: dict[str, list[Judged]] = {}
+        self.not_fused: set[str] = set()
+        self.refusals: Counter[str] = Counter()
+        self.warnings: dict[str, None] = {}
+        self.launches = 0
+
+    def add(self, verdict: Verdict) -> None:
+        self.outcomes[verdict.outcome] += 1
+        for name in verdict.owed:
+            self.judged.setdefault(name, [])
+        for name, judged in verdict.tensors.items():
+            self.judged[name].append(judged)
+            if judged.level not in LEVELS[:2]:
+                self.not_fused.add(name)
+        if verdict.refusal is not None:
+            self.refusals[verdict.refusal] += 1
+        if verdict.launches is not None:
+            self.launches += verdict.launches.count
+            self.warnings |= dict.fromkeys(verdict.launches.warnings)
+
+    @property
+    def compared(self) -> int:
+        return self.outcomes[Outcome.COMPARED]
+
+    def not_compared(self) -> dict[str, int]:
+        return {
+            reason: self.outcomes[outcome]
+            for outcome, reason in _NOT_COMPARED.items()
+            if self.outcomes[outcome]
+        }
+
+    def tensors(self) -> list[TensorResult]:
+        return [_worst(name, judged) for name, judged in self.judged.items() if judged]
+
+    def notes(self) -> list[str]:
+        notes = [f"warning: {warning}" for warning in list(self.warnings)[:5]]
+        if self.compared and not self.launches:
+            notes.append("the kernel launched no Triton code")
+        notes += [f"refused with: {message}" for message, _ in self.refusals.most_common(1)]
+        for name, judged in self.judged.items():
+            if judged and (share := statistics.median(j.figures.loose_share for j in judged)) > _MOSTLY_LOOSE:
+                notes.append(f"in a typical case, the tolerance of {share:.0%} of {name} exceeds its value")
+        return notes
+
+    def weakness(self, minimum: int, excused: set[str | None]) -> Finding | None:
+        """Why a check without findings still shows nothing. `excused` are the tensors with a known fault."""
+        counted = ", ".join(
+            [f"{self.compared} compared", *(f"{n} {why}" for why, n in self.not_compared().items())]
+        )
+        if self.compared < minimum:
+            return self._weak(None, f"fewer than {minimum} cases were compared", counted)
+        for name, judged in self.judged.items():
+            if not judged and name not in excused and not (name.startswith("grad.") and excused):
+                return self._weak(name, f"{name} was never compared", counted)
+            if judged and not any(j.has_power for j in judged):
+                cause = "its true value is zero or smaller than its tolerance, whatever the inputs"
+                advice = "widen `dims` or `values`, drop a hand-set atol, or spell the reference without cancellation"
+                details = (("cases", counted), ("likely cause", cause), ("what to do", advice))
+                return Finding(
+                    "weak", name, f"the check is too weak: zeros would pass for {name} in every case", details
+                )
+        return None
+
+    def _weak(self, tensor: str | None, title: str, counted: str) -> Finding:
+        if self.refusals.total() > self.outcomes[Outcome.UNDEFINED]:
+            cause = f"the kernel refuses its inputs: {self.refusals.most_common(1)[0][0]}"
+            advice = "narrow `dims`, `dtypes` or `layouts` to what the kernel takes, or pass grad=False if it has no backward"
+        else:
+            cause = "the reference or its gradient is NaN or overflows, or no tensors have these sizes"
+            advice = "describe the op's domain, as in kv.Tensor('... D', sign=1), and check `dims`"
+        details = (("cases", counted), ("likely cause", cause), ("what to do", advice))
+        return Finding("weak", tensor, f"the check is too weak: {title}", details)
+
+
+def _size(value: float) -> float:
+    return math.inf if math.isnan(value) else abs(value)
+
+
+def _worst(name: str, judged: list[Judged]) -> TensorResult:
+    figures = [j.figures for j in judged]
+    worst = {item.name: max((getattr(f, item.name) for f in figures), key=_size) for item in fields(Figures)}
+    worst["tolerance"] = max(figures, key=lambda f: _size(f.norm_rel)).tolerance
+    order = [*LEVELS, "by hand", None]
+    return TensorResult(
+        **worst,
+        name=name,
+        cases=len(judged),
+        median_norm_rel=statistics.median(_size(f.norm_rel) for f in figures),
+        median_tolerance=statistics.median(_size(f.tolerance) for f in figures),
+        precision=max((j.level for j in judged), key=order.index),
+        bound=max((j.bound for j in judged), key=order.index),
+    )

@@ -1,0 +1,1 @@
+"""Chooses the cases of a check, and builds the tensors of each."""

@@ -1,0 +1,207 @@
+"""The factors of a sweep, their levels, and the case that a choice of levels stands for."""
+
+import math
+import random
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from kverify._describe.arguments import SCALAR_STEPS
+from kverify._describe.description import Description
+from kverify._describe.domains import Domain
+from kverify._describe.settings import EVERY
+from kverify._describe.specs import Scalar
+from kverify._names import LEADING, UPSTREAM
+from kverify._sweep.case import Case
+from kverify._sweep.inputs import argument_shapes
+from kverify._sweep.layouts import CONTIGUOUS
+from kverify._sweep.narrowing import allowed_layouts, allowed_patterns
+from kverify._sweep.profiles import Profile
+from kverify._sweep.values import NON_FINITE, NORMAL, PATTERNS
+
+
+class Factor(NamedTuple):
+    kind: str  # dim, leading, layout, option, values or focus
+    name: str = ""
+
+
+Level = str | int
+Row = Mapping[Factor, Level]
+VALUES, FOCUS, RANK = Factor("values"), Factor("focus"), Factor("leading")
+
+SIZE_CLASSES: dict[str, Sequence[int]] = {
+    "round": (64, 32, 128, 16, 256, 96),
+    "ragged": (33, 67, 17, 100, 129, 47, 65, 31, 127, 72, 63),
+    "one": (1,),
+    "two": (2,),
+    "small": (3, 5, 7, 4, 8, 13, 6),
+    "wide": (257, 515, 300, 512, 769, 1000, 1024),
+    "long": (4099, 2053, 8209, 4096),
+    "longest": (20011, 16411, 32767, 24576),
+    "past 2^15": (32771, 49153),
+    "past 2^16": (65543, 70001),
+    "empty": (0,),
+}
+# A case has at most one dim of these classes, and its other dims are small.
+ALONE = ("long", "longest", "past 2^15", "past 2^16", "empty")
+_EXTREME = ("past 2^15", "past 2^16", "empty")
+_ANY_SIZE = Domain()
+
+
+class Space:
+    """The first level of each factor is its plainest."""
+
+    def __init__(self, description: Description, profile: Profile) -> None:
+        self.description, self.profile = description, profile
+        self.domains = dict(description.domains)
+        if description.leading == ():
+            self.domains[LEADING] = _ANY_SIZE
+        shapes = [argument.shape for argument in description.arguments.values() if argument.shape]
+        self.innermost = {name for shape in shapes for name in shape.innermost}
+        self.classes = {name: self._size_classes(name) for name in self.domains}
+        self.layouts = allowed_layouts(description)
+        self.patterns = allowed_patterns(description, profile)
+        self.factors = self._factors()
+
+    def _size_classes(self, dim: str) -> dict[Level, Sequence[int]]:
+        domain = self.domains[dim]
+        if domain.listed:
+            return {size: (size,) for size in domain.listed}
+        classes: dict[Level, Sequence[int]] = {}
+        for name, sizes in SIZE_CLASSES.items():
+            # In an op with many dims, a very long batch costs much and tells little.
+            costly = name == "longest" and dim not in self.innermost and len(self.domains) > 3
+            if (name in _EXTREME or costly) and not self.profile.extremes:
+                continue
+            if name == "empty":
+                classes |= {name: sizes} if domain.admits_empty else {}
+                continue
+            start = domain.rule.at_least - 1
+            allowed = [domain.nearest(size if size > start else start + size) for size in sizes]
+            if not set(allowed) <= {size for known in classes.values() for size in known}:
+                classes[name] = tuple(dict.fromkeys(allowed))
+        return classes
+
+    def _factors(self) -> dict[Factor, tuple[Level, ...]]:
+        description = self.description
+        used = {pattern for patterns in self.patterns.values() for pattern in patterns}
+        factors: dict[Factor, tuple[Level, ...]] = {
+            VALUES: tuple(pattern for pattern in PATTERNS if pattern in used) or (NORMAL,),
+            FOCUS: (EVERY, *self._foci()),
+        }
+        if description.leading is not None:
+            factors[RANK] = tuple(range(len(description.leading))) or (1, 2, 0, 3)
+        factors |= {Factor("dim", name): tuple(classes) for name, classes in self.classes.items()}
+        factors |= {Factor("layout", name): layouts for name, layouts in self.layouts.items()}
+        for name, argument in description.arguments.items():
+            if isinstance(argument.spec, Scalar):
+                factors[Factor("option", name)] = ("low", "between", "high")
+            elif argument.options > 1:
+                factors[Factor("option", name)] = tuple(range(argument.options))
+        return factors
+
+    def _foci(self) -> list[str]:
+        """The tensors that can be given a value pattern on their own."""
+        arguments = [name for name in self.patterns if name != UPSTREAM]
+        return [name for name in self.patterns if name == UPSTREAM or len(arguments) > 1]
+
+    def case(self, row: Row, template: Case, turns: dict[tuple[Factor, Level], int]) -> Case:
+        """`turns` counts the uses of each size class, so that its sizes come in turn."""
+        rng = random.Random(template.config)
+        sizes, options = {}, {}
+        for factor, level in row.items():
+            if factor.kind == "dim":
+                turn = turns[factor, level] = turns.get((factor, level), -1) + 1
+                candidates = self.classes[factor.name][level]
+                shift = 0 if level in ALONE or turn == 0 else list(self.classes).index(factor.name)
+                sizes[factor.name] = candidates[(turn + shift) % len(candidates)]
+            elif factor.kind == "option":
+                steps = {"low": 0, "between": rng.randrange(1, SCALAR_STEPS), "high": SCALAR_STEPS}
+                options[factor.name] = steps[level] if isinstance(level, str) else level
+        return self.assemble(
+            template,
+            sizes,
+            int(row.get(RANK, 0)),
+            {factor.name: str(level) for factor, level in row.items() if factor.kind == "layout"},
+            self._values(str(row[VALUES]), str(row[FOCUS])),
+            options,
+        )
+
+    def assemble(
+        self,
+        template: Case,
+        sizes: Mapping[str, int],
+        rank: int,
+        layouts: Mapping[str, str],
+        values: Mapping[str, str],
+        options: Mapping[str, int],
+    ) -> Case:
+        leading: tuple[int, ...] = ()
+        if self.description.leading:
+            leading = self.description.leading[rank]
+        elif LEADING in sizes and rank:
+            leading = (*(2, 3)[: rank - 1], sizes[LEADING])
+        return replace(
+            template,
+            sizes={name: size for name, size in sizes.items() if name != LEADING},
+            leading=leading,
+            layouts={name: layout for name, layout in layouts.items() if layout != CONTIGUOUS},
+            values={name: pattern for name, pattern in values.items() if pattern != NORMAL},
+            options={name: number for name, number in options.items() if number},
+        )
+
+    def _values(self, pattern: str, focus: str) -> dict[str, str]:
+        able = [name for name, patterns in self.patterns.items() if pattern in patterns]
+        arguments = [name for name in able if name != UPSTREAM]
+        chosen = [focus] if focus in able else arguments[: 1 if pattern in NON_FINITE else None] or able
+        return {name: pattern if name in chosen else patterns[0] for name, patterns in self.patterns.items()}
+
+    def reached(self, row: Row, case: Case) -> Row:
+        """The levels of `row` that `case` still has, now that its sizes may have been cut."""
+        reached = dict(row)
+        for name, classes in self.classes.items():
+            factor, size = Factor("dim", name), case.size(name)
+            if name == LEADING and not case.leading:
+                del reached[factor]
+            elif size not in classes[row[factor]]:
+                near = [level for level, sizes in classes.items() if min(sizes) <= size <= max(sizes)]
+                ragged = [level for level in near if level != "round" or size % 16 == 0]
+                reached.pop(factor)
+                reached |= {factor: ragged[0]} if ragged else {}
+        return reached
+
+    def too_many_elements(self, case: Case) -> bool:
+        shapes = argument_shapes(self.description, case).values()
+        return any(math.prod(shape) > self.profile.elements for shape in shapes)
+
+    def reduced(self, case: Case, keep: Collection[str] = ()) -> Case | None:
+        """The case with one dim halved, or None if there is none to halve. Those in `keep` go last."""
+        sizes = {name: case.size(name) for name in self.domains}
+        movable = [
+            name
+            for name, domain in self.domains.items()
+            if domain.halved(sizes[name]) < sizes[name] and not (name in keep and domain.listed)
+        ]
+        spare = [name for name in movable if name not in keep]
+        for group in (
+            [name for name in spare if sizes[name] > 3],
+            [name for name in spare if sizes[name] > 2],
+        ):
+            if group:
+                return self._halve(case, max(group, key=sizes.__getitem__))
+        if LEADING in self.domains and len(case.leading) > 1:
+            return replace(case, leading=case.leading[1:])
+        if not movable:
+            return None
+        largest = max(movable, key=sizes.__getitem__)
+        # A long dim is worth more than the second row of another, unless that row will not save it.
+        return self._halve(case, spare[0] if spare and sizes[largest] <= 256 else largest)
+
+    def _halve(self, case: Case, dim: str) -> Case:
+        return resized(case, dim, self.domains[dim].halved(case.size(dim)))
+
+
+def resized(case: Case, dim: str, size: int) -> Case:
+    if dim == LEADING:
+        return replace(case, leading=(*case.leading[:-1], size))
+    return replace(case, sizes={**case.sizes, dim: size})

@@ -1,0 +1,40 @@
+"""Names for the leaves of nested arguments and results: `out`, `out.0`, `out.loss`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any:
+    """Rebuild the tuples, lists and dicts of `tree` around `function(name, leaf)`."""
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, item, f"{name}.{key}") for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [map_leaves(function, item, f"{name}.{i}") for i, item in enumerate(tree)]
+        if hasattr(tree, "_make"):
+            return tree._make(items)
+        return type(tree)(items)
+    return function(name, tree)
+
+
+def leaves(tree: Any, name: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_leaves(found.__setitem__, tree, name)
+    return found
+
+
+def _plain(result: Any) -> Any:
+    """A dataclass counts as a dict."""
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return result
+
+
+def named_outputs(result: Any) -> dict[str, Any]:
+    """What a call returned, by name, without the Nones."""
+    return {name: leaf for name, leaf in leaves(_plain(result), "out").items() if leaf is not None}
+
+
+def with_leaves(result: Any, named: Mapping[str, Any]) -> Any:
+    """The structure of what a call returned, around other leaves."""
+    return map_leaves(lambda name, _: named.get(name), _plain(result), "out")
