@@ -61,6 +61,23 @@ def test_a_race_is_a_fault(how):
 
 
 @triton.jit
+def all_write_one_value(flag_ptr, out_ptr, writers):
+    if tl.program_id(0) < writers:
+        tl.store(flag_ptr, 7)
+    tl.store(out_ptr + tl.program_id(0), tl.load(flag_ptr))
+
+
+def test_programs_that_write_one_value_get_a_warning_and_may_read_it_back():
+    out = torch.zeros(3)
+    with pytest.warns(RuntimeWarning, match=r"writes flag_ptr\[0\], and so does program") as caught:
+        all_write_one_value[(3,)](torch.zeros(1), out, 3)
+    assert out.tolist() == [7, 7, 7]
+    assert caught[0].filename == __file__
+    with pytest.raises(MemoryFault, match=r"program 2 reads flag_ptr\[0\]"):
+        all_write_one_value[(3,)](torch.zeros(1), out, 2)
+
+
+@triton.jit
 def shift(x_ptr, out_ptr):
     tl.store(out_ptr + tl.program_id(0), tl.load(x_ptr + tl.program_id(0)) + 1)
 

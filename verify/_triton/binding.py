@@ -18,7 +18,7 @@ from kverify._triton.internals import (
 )
 from kverify._triton.machine.kernel import Argument
 from kverify._triton.stock import compilable, front_end_restored
-from kverify.errors import UnsupportedError
+from kverify.errors import CompileError, UnsupportedError
 
 HOPPER = GPUTarget("cuda", 90, 32)
 
@@ -41,7 +41,7 @@ class Call:
         constants = [_spelling(value) for _, type_, value in self._leaves if type_ == "constexpr"]
         types = [type_ for type_, _ in self.specialisation]
         settings = (sorted(self.options.items()), knobs.language.fp32_default)
-        return repr((_spelling(self.function), types, constants, settings))
+        return repr((_fingerprint(self.function), types, constants, settings))
 
     def source(self, *, aligned: bool) -> tuple[Any, Any]:
         """What Triton compiles, and its options."""
@@ -70,6 +70,8 @@ class Call:
 
 def bind(kernel: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
     function = compilable(kernel)
+    if function.is_gluon():
+        raise UnsupportedError(f"{function.__name__} is a Gluon kernel, which is not modelled on the CPU")
     binders = vars(function).setdefault("_kverify_binders", {})
     if target not in binders:
         binders[target] = make_binder(function.signature, function.params, backend_for(target))
@@ -86,14 +88,25 @@ def _flattened(name: str, type_: Any, value: Any) -> Iterator[tuple[str, str, An
         yield name, type_, value
 
 
+def _fingerprint(function: Any) -> Any:
+    """Triton's own key, and what that leaves out: the file, and globals that are dtypes."""
+    if function.hash is None:
+        with front_end_restored():
+            function.hash = function.cache_key
+    captured = []
+    for (name, _), (value, scope) in function.used_global_vals.items():
+        if scope.get(name) != value:
+            change = f"the global {name} was {value} at its first launch, and is {scope.get(name)} now"
+            raise CompileError(f"Triton refuses to launch {function.__name__}: {change}")
+        captured.append(f"{name}={value!r}")
+    return function.fn.__code__.co_filename, function.hash, sorted(captured)
+
+
 def _spelling(value: Any) -> Any:
     if type(value) in (int, bool, float, str) or value is None:
         return value
     if isinstance(value := compilable(value), JITCallable):
-        if value.hash is None:
-            with front_end_restored():
-                return value.fn.__code__.co_filename, value.cache_key
-        return value.fn.__code__.co_filename, value.hash
+        return _fingerprint(value)
     if isinstance(value, tuple | list):
         return getattr(value, "_fields", ()), [_spelling(item) for item in value]
     return type(value).__name__, _spelling(value.value) if hasattr(value, "value") else value

@@ -1,11 +1,9 @@
 """Lowers a call to Triton's IR with Triton's own front end, and caches the result."""
 
-import ast
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,91 +11,78 @@ from typing import Any
 import triton
 
 from kverify._triton.binding import Call, backend_for
-from kverify._triton.internals import LIBRARY, CodeGenerator, get_cache_manager, ir, passes
-from kverify._triton.machine.ir import Line, parse_functions
+from kverify._triton.internals import LIBRARY, get_cache_manager, ir, passes
+from kverify._triton.machine.ir import parse_functions
 from kverify._triton.machine.kernel import Kernel
-from kverify._triton.patching import patched
 from kverify._triton.rejection import rejections
+from kverify._triton.statements import Statement, reading
 from kverify._triton.stock import front_end_restored
 
 _CACHE_FILE = "kverify.json"
 _UNVERIFIABLE = "kverify.unverifiable"
 
 
-@dataclass(frozen=True)
-class Statement:
-    """A simple statement of a kernel, or the head of a compound one."""
-
-    file: str
-    first: int
-    last: int
-    lowered: bool  # false in a branch that a constexpr ruled out
-
-    @property
-    def lines(self) -> list[Line]:
-        return [Line(self.file, number) for number in range(self.first, self.last + 1)]
-
-
 @dataclass(frozen=True, eq=False)
 class Lowered:
     kernel: Kernel
     statements: tuple[Statement, ...]
-    call_values: list[Any] = field(repr=False)  # keeps alive the constants that the key names by address
+    named_by_address: tuple[Any, ...]  # kept alive, so that nothing else takes their place in a key
 
 
-_lowered: dict[str, Lowered] = {}
+_lowered: dict[tuple[int, str], Lowered] = {}
 
 
 def lower(call: Call) -> Lowered:
-    if call.key not in _lowered:
-        stored = _stored(call)
-        kernel = Kernel(call.function.__name__, parse_functions(stored["ir"], LIBRARY), stored["entry"])
-        statements = tuple(Statement(**fields) for fields in stored["statements"])
-        constants = [value for type_, value in call.specialisation if type_ == "constexpr"]
-        _lowered[call.key] = Lowered(kernel, statements, constants)
-    return _lowered[call.key]
+    key = (id(call.function), call.key)
+    if key not in _lowered:
+        output = _front_end_output(call)
+        kernel = Kernel(call.function.__name__, parse_functions(output["ir"], LIBRARY), output["entry"])
+        statements = tuple(Statement(**fields) for fields in output["statements"])
+        _lowered[key] = Lowered(kernel, statements, (call.function, call.specialisation))
+    return _lowered[key]
 
 
 @cache
 def _toolchain() -> str:
-    return f"{triton.__version__} {LIBRARY} {Path(__file__).read_text()}"
+    sources = [Path(__file__).with_name(name).read_text() for name in ("lowering.py", "statements.py")]
+    return f"{triton.__version__} {LIBRARY} {sources}"
 
 
-def _stored(call: Call) -> Any:
-    """The front end's output, by way of Triton's cache on disk. That is only ever a shortcut."""
-    if " at 0x" in call.key:
-        return _run_front_end(call)
+def _front_end_output(call: Call) -> Any:
+    """By way of Triton's cache on disk, which is only ever a shortcut."""
     store = None
-    with suppress(OSError, ValueError):
-        store = get_cache_manager(hashlib.sha256((_toolchain() + call.key).encode()).hexdigest())
-        if path := store.get_file(_CACHE_FILE):
-            return json.loads(Path(path).read_text())
-    output = _run_front_end(call)
-    if store is not None:
+    if " at 0x" not in call.key:
+        with suppress(OSError, ValueError):
+            store = get_cache_manager(hashlib.sha256((_toolchain() + call.key).encode()).hexdigest())
+            if path := store.get_file(_CACHE_FILE):
+                return json.loads(Path(path).read_text())
+    with front_end_restored(), rejections(call.function, "a GPU"), reading() as seen:
+        module = _make_ir(call)
+    output = {
+        "entry": module.get_entry_func_name(),
+        "ir": _generic_form(module),
+        "statements": [asdict(statement) for statement in seen.statements.values()],
+    }
+    if store is not None and not seen.foreign_namespace:
         with suppress(OSError):
             store.put(json.dumps(output), _CACHE_FILE, binary=False)
     return output
 
 
-def _run_front_end(call: Call) -> dict[str, Any]:
+def _make_ir(call: Call) -> Any:
     backend, context = backend_for(call.target), ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
-    with front_end_restored(), rejections(call.function, "a GPU"), _statements_met() as statements:
-        source, options = call.source(aligned=False)
-        hooks = backend.get_codegen_implementation(options)
-        module = source.make_ir(call.target, options, hooks, backend.get_module_map(), context)
-        _simplify(module, context)
-    return {
-        "entry": module.get_entry_func_name(),
-        "ir": _generic_form(module, context),
-        "statements": [asdict(statement) for statement in statements.values()],
-    }
+    source, options = call.source(aligned=False)
+    hooks = backend.get_codegen_implementation(options)
+    module = source.make_ir(call.target, options, hooks, backend.get_module_map(), context)
+    _simplify(module)
+    return module
 
 
-def _simplify(module: Any, context: Any) -> None:
+def _simplify(module: Any) -> None:
     """The passes that a GPU build starts with, less those that only help the GPU."""
-    manager = ir.pass_manager(context)
+    manager = ir.pass_manager(module.context)
     passes.common.add_inliner(manager)
     if hasattr(passes.ttir, "add_rewrite_tensor_pointer"):  # block pointers, until Triton 3.7
         passes.ttir.add_rewrite_tensor_pointer(manager)
@@ -108,41 +93,11 @@ def _simplify(module: Any, context: Any) -> None:
     manager.run(module, "kverify")
 
 
-def _generic_form(module: Any, context: Any) -> str:
+def _generic_form(module: Any) -> str:
     """MLIR prints every op in one regular form if the module is invalid. Triton has no switch for it."""
-    builder = ir.builder(context)
+    builder = ir.builder(module.context)
     signature = builder.get_function_ty([], [])
     function = builder.get_or_insert_function(module, _UNVERIFIABLE, signature, "private", False)
     module.push_back(function)
     function.add_entry_block()
     return str(module.str())
-
-
-@contextmanager
-def _statements_met() -> Iterator[dict[Line, Statement]]:
-    """Collects the statements of each function that the front end enters, and notes those it lowers."""
-    statements: dict[Line, Statement] = {}
-    visit = CodeGenerator.visit
-
-    def statement(generator: Any, node: ast.stmt, *, lowered: bool) -> tuple[Line, Statement]:
-        body = getattr(node, "body", None)
-        last = max(node.lineno, body[0].lineno - 1) if body else node.end_lineno or node.lineno
-        line = Line(generator.file_name, generator.begin_line + node.lineno)
-        return line, Statement(*line, generator.begin_line + last, lowered)
-
-    def noting_visit(generator: Any, node: ast.AST | None) -> Any:
-        if (
-            isinstance(node, ast.stmt)
-            and hasattr(node, "lineno")
-            and not generator.file_name.startswith(LIBRARY)
-        ):
-            if isinstance(node, ast.FunctionDef):
-                for inner in ast.walk(node):
-                    if isinstance(inner, ast.stmt) and not isinstance(inner, ast.FunctionDef | ast.Pass):
-                        statements.setdefault(*statement(generator, inner, lowered=False))
-            else:
-                statements.update([statement(generator, node, lowered=True)])
-        return visit(generator, node)
-
-    with patched([(CodeGenerator, "visit", noting_visit)]):
-        yield statements

@@ -61,13 +61,9 @@ class Access:
 
     def forbid(self, *touches: Touch) -> None:
         """Fail if another program has touched one of these elements in one of these ways."""
-        races = self.frame.run.races
         for touch in touches:
-            if clash := races.earlier(self.footprint, touch):
-                # Programs that all wrote one value were warned about then, and may read it back.
-                reads_back = (self.touch, touch) == (Touch.READ, Touch.WRITE)
-                if not (reads_back and races.written_by_several(self.footprint, clash.lanes).all()):
-                    raise self.race(clash, 0)
+            if clash := self.frame.run.races.earlier(self.footprint, touch):
+                raise self.race(clash, 0)
 
     def race(self, clash: Clash, which: int, remark: str = "") -> MemoryFault:
         run = self.frame.run

@@ -25,7 +25,6 @@ TABLE = -1
 class Facts:
     used: frozenset[int]  # values that some op takes
     written: frozenset[int]  # pointers that may lead to a write, `TABLE` among them
-    has_volatile_loads: bool
     synchronises: bool  # whether a program can learn how far the others have got
     may_wait: bool  # whether it can also loop until they have got further
     largest_block: int
@@ -43,7 +42,6 @@ def facts_of(functions: Mapping[str, Op]) -> Facts:
     return Facts(
         used=used,
         written=_written(ops, functions),
-        has_volatile_loads=volatile,
         synchronises=volatile or observes,
         may_wait=(volatile or observes) and any(op.name in ("scf.while", "tt.atomic_poll") for op in ops),
         largest_block=max((math.prod(type_.shape) for op in ops for type_ in op.result_types), default=1),

@@ -88,13 +88,13 @@ def unsigned(values: Array) -> Array:
     return values.view(f"u{values.itemsize}")
 
 
-def through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Array]:
+def through_torch(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Array], Array]:
     """A torch function that takes and gives arrays, for what numpy lacks or does slowly."""
 
-    def call(*arrays: Array) -> Array:
-        return function(
-            *(torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in arrays)
-        ).numpy()
+    def call(array: Array) -> Array:
+        # torch takes neither read-only arrays nor negative strides, and is slow on other strides.
+        usable = array.flags.writeable and array.flags.c_contiguous and min(array.strides) >= 0
+        return function(torch.from_numpy(array if usable else array.copy())).numpy()
 
     return call
 

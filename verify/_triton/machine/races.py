@@ -25,6 +25,9 @@ class Touch(Enum):
     UPDATE = "atomically updates"
 
 
+_Key = tuple[Storage, int, Touch]  # the integer is the width of an element
+
+
 @dataclass(frozen=True)
 class Clash:
     """Lanes of an access, and for each a program that touched the same element."""
@@ -32,6 +35,9 @@ class Clash:
     lanes: Array
     rivals: Array
     touch: Touch
+
+    def only(self, kept: Array) -> "Clash | None":
+        return Clash(self.lanes[kept], self.rivals[kept], self.touch) if kept.any() else None
 
 
 class Footprint:
@@ -47,10 +53,12 @@ class Footprint:
 
 class Races:
     def __init__(self, programs: int, *, synchronises: bool) -> None:
+        self._programs = programs
         self._synchronises = synchronises
         self._stamp_type = np.int64 if synchronises else np.int32
-        self._latest: dict[tuple[Storage, int, Touch], Array] = {}
-        self._other: dict[tuple[Storage, int, Touch], Array] = {}
+        self._latest: dict[_Key, Array] = {}
+        self._other: dict[_Key, Array] = {}
+        self._agreed: dict[Storage, Array] = {}
         self._time = 0
         self._released = np.full(programs if synchronises else 0, -1, np.int32)
         self._acquired = self._released.copy()
@@ -63,13 +71,27 @@ class Races:
             if acquires:
                 self._acquired[programs] = self._time
 
-    def was_updated(self, footprint: Footprint) -> bool:
-        stamps = self._latest.get((footprint.storage, footprint.width, Touch.UPDATE))
-        return self._synchronises and stamps is not None and bool(stamps[footprint.index].all())
+    def note_agreement(self, footprint: Footprint, clash: Clash) -> None:
+        """The programs in a clash wrote the same values, so each may read them back."""
+        agreed = self._agreed.setdefault(footprint.storage, np.zeros(self._programs, np.bool_))
+        agreed[footprint.programs[clash.lanes]] = agreed[clash.rivals] = True
 
-    def written_by_several(self, footprint: Footprint, lanes: Array) -> Array:
-        stamps = self._other.get((footprint.storage, footprint.width, Touch.WRITE))
-        return np.zeros(len(lanes), np.bool_) if stamps is None else stamps[footprint.offsets[lanes]] != 0
+    def record_read(self, footprint: Footprint) -> Clash | None:
+        """Gives the lanes that see another program's write. A program may read back what it wrote itself."""
+        key = (footprint.storage, footprint.width, Touch.WRITE)
+        clash = self.earlier(footprint, Touch.WRITE)
+        if key in self._latest and not self._synchronises:
+            own = self._latest[key][footprint.index] == footprint.programs + 1
+            if key in self._other and (agreed := self._agreed.get(footprint.storage)) is not None:
+                own |= agreed[footprint.programs] & (self._other[key][footprint.index] != 0)
+            if own.all():
+                return None
+            if own.any():
+                clash = clash and clash.only(~own[clash.lanes])
+                offsets, programs = footprint.offsets[~own], footprint.programs[~own]
+                footprint = Footprint(footprint.storage, footprint.width, offsets, programs)
+        self.record(footprint, Touch.READ)
+        return clash
 
     def earlier(self, footprint: Footprint, touch: Touch) -> Clash | None:
         """The lanes whose element another program has touched in this way, unordered."""
@@ -114,9 +136,7 @@ class Races:
         lanes = np.flatnonzero((owners != programs) & (owners >= 0))
         return lanes, owners[lanes]
 
-    def _shadow(
-        self, table: dict[tuple[Storage, int, Touch], Array], key: tuple[Storage, int, Touch]
-    ) -> Array:
+    def _shadow(self, table: dict[_Key, Array], key: _Key) -> Array:
         if key not in table:
             storage, width, _ = key
             table[key] = np.zeros(storage.nbytes // width, self._stamp_type)

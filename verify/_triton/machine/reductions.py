@@ -113,7 +113,7 @@ def _scan(op: Op, translation: Translation) -> Effect:
         return filled(array, shape).swapaxes(axis, -1)[..., ::direction]
 
     def put_back(array: Array) -> Array:
-        return np.ascontiguousarray(array[..., ::direction].swapaxes(axis, -1)).copy()
+        return np.ascontiguousarray(array[..., ::direction].swapaxes(axis, -1))
 
     def scan(frame: Frame, *operands: Value) -> Sequence[Value]:
         arrays = [lined_up(plain(operand)) for operand in operands]

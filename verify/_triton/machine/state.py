@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import torch
 from kverify._triton.machine.formats import Array
 from kverify._triton.machine.ir import Block, Op
 from kverify._triton.machine.races import Races
-from kverify._triton.machine.regions import Layout, Memory
+from kverify._triton.machine.regions import Layout, Memory, Storage
 from kverify._triton.machine.values import Value, rows_of
 
 
@@ -33,6 +34,14 @@ class Rules:
     batched: bool = True
 
 
+class Cause(NamedTuple):
+    """Why some lanes are undefined."""
+
+    op: Op
+    text: str
+    storage: Storage | None  # where never-written memory was read
+
+
 @dataclass
 class Run:
     """One attempt at a launch."""
@@ -45,7 +54,7 @@ class Run:
     trace: Trace
     loop_budget: int
     writes: int = 0  # grows whenever memory may have changed
-    causes: dict[int, tuple[Op, str, object]] = field(default_factory=dict)  # of undefined lanes, by mark
+    causes: dict[int, Cause] = field(default_factory=dict)  # by mark
     printed: list[str] = field(default_factory=list)
 
     def program(self, number: int) -> str:
@@ -65,6 +74,8 @@ class Frame(dict[int, Value]):
     """The variables of a batch of programs. A subset of a batch fetches its share of them on first use."""
 
     __slots__ = ("_parent", "_rows", "programs", "run")
+    _parent: "Frame"
+    _rows: Array
 
     def __init__(self, run: Run, programs: Array) -> None:
         self.run = run
@@ -78,9 +89,6 @@ class Frame(dict[int, Value]):
     def __missing__(self, name: int) -> Value:
         value = self[name] = rows_of(self._parent[name], self._rows)
         return value
-
-    _parent: "Frame"
-    _rows: Array
 
     def program_at(self, lanes: Array) -> str:
         """Names the first program that has a true lane."""

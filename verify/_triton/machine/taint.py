@@ -11,7 +11,8 @@ import numpy as np
 
 from kverify._triton.machine.formats import Array
 from kverify._triton.machine.ir import Op
-from kverify._triton.machine.state import Frame, Run
+from kverify._triton.machine.regions import Storage
+from kverify._triton.machine.state import Cause, Frame, Run
 from kverify._triton.machine.values import Tainted, Value, marks_of, plain, tainted
 from kverify.errors import MemoryFault
 
@@ -19,12 +20,14 @@ from kverify.errors import MemoryFault
 UNWRITTEN = 128
 
 
-def new_mark(run: Run, load: Op, first: int, describe: Callable[[], str], source: object = None) -> np.uint8:
+def new_mark(
+    run: Run, load: Op, first: int, describe: Callable[[], str], storage: Storage | None = None
+) -> np.uint8:
     """The mark of one load's undefined lanes. `first` is 1 for masked lanes, or `UNWRITTEN`."""
     for mark in range(first, first + UNWRITTEN - 1):
         if mark not in run.causes:
-            run.causes[mark] = (load, describe(), source)
-        if run.causes[mark][0] is load:
+            run.causes[mark] = Cause(load, describe(), storage)
+        if run.causes[mark].op is load:
             break
     return np.uint8(mark)
 

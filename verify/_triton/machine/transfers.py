@@ -1,5 +1,7 @@
 """Loads and stores."""
 
+import math
+
 import numpy as np
 
 from kverify._triton.machine import taint
@@ -34,8 +36,9 @@ def read(
     result = np.zeros((1,) * pointer.offsets.ndim, form.held) if other is None else other
     for access in accesses(frame, op, Touch.READ, pointer, mask, result):
         if access.region.storage.may_be_written and not racy:
-            access.forbid(Touch.WRITE, Touch.UPDATE)
-            run.races.record(access.footprint, Touch.READ)
+            access.forbid(Touch.UPDATE)
+            if writers := run.races.record_read(access.footprint):
+                raise access.race(writers, 0)
         bits = access.units.take(access.offsets, mode="wrap")
         result = access.scatter(form.decode(bits), result)
         if (unwritten := unwritten_marks(access, bits)) is not None:
@@ -58,21 +61,22 @@ def unwritten_marks(access: Access, bits: Array) -> Array | None:
 
 def write(frame: Frame, op: Op, form: Format, pointer: Value, value: Value, mask: Value) -> None:
     pointer, mask = addressed(frame, op, pointer, mask)
-    run = frame.run
     marks, value = marks_of(value), plain(value)
     for access in accesses(frame, op, Touch.WRITE, pointer, mask, value):
         bits = form.encode(access.gather(value))
         if marks is not CLEAN:
             bits = _with_undefined_lanes(access, bits, marks if mask is None else marks * mask)
-        footprint = access.footprint
-        access.forbid(Touch.READ, Touch.UPDATE)
-        _compare_writes(access, run.races.earlier(footprint, Touch.WRITE), bits)
-        run.races.record(footprint, Touch.WRITE)
-        access.units[footprint.index] = bits
-        _compare_writes(access, run.races.simultaneous(footprint), bits)
-        run.writes += 1
-        if run.races.was_updated(footprint):  # a plain store that frees a lock
-            run.races.synchronise(footprint.programs, releases=True, acquires=False)
+        _tracked_write(access, bits)
+
+
+def _tracked_write(access: Access, bits: Array) -> None:
+    run, footprint = access.frame.run, access.footprint
+    access.forbid(Touch.READ, Touch.UPDATE)
+    _compare_writes(access, run.races.earlier(footprint, Touch.WRITE), bits)
+    run.races.record(footprint, Touch.WRITE)
+    access.units[footprint.index] = bits
+    _compare_writes(access, run.races.simultaneous(footprint), bits)
+    run.writes += 1
 
 
 def _compare_writes(access: Access, clash: Clash | None, bits: Array) -> None:
@@ -83,6 +87,7 @@ def _compare_writes(access: Access, clash: Clash | None, bits: Array) -> None:
     if differ.any():
         raise access.race(clash, int(differ.argmax()), " with another value")
     run = access.frame.run
+    run.races.note_agreement(access.footprint, clash)
     text = f"{access.describe(clash.lanes[0])}, and so does {run.program(int(clash.rivals[0]))}"
     run.warn(access.op, "same value", f"{text}. That is harmless only while their values are the same")
 
@@ -94,7 +99,7 @@ def _with_undefined_lanes(access: Access, bits: Array, marks: Array) -> Array:
     carried = (
         worst >= taint.UNWRITTEN
         and run.rules.results_are_checked
-        and run.causes[worst][2] is not region.storage
+        and run.causes[worst].storage is not region.storage
         and region.poison is not None
         and region.layout.width == access.width
     )
@@ -119,7 +124,8 @@ def _load(op: Op, _: Translation) -> Effect:
 
 def _store(op: Op, translation: Translation) -> Effect:
     form = format_of(op.operand_types[1].element)
-    may_raise_a_flag = translation.facts.has_volatile_loads
+    # Kernels free locks and raise flags with plain stores too.
+    may_raise_a_flag = translation.facts.may_wait and math.prod(op.operand_types[1].shape) == 1
 
     def store(frame: Frame, pointer: Value, value: Value, mask: Value = None) -> list[Value]:
         write(frame, op, form, pointer, value, mask)

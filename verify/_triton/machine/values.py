@@ -85,8 +85,6 @@ def combined(values: Sequence[Value], mix: Callable[[Sequence[Array]], Array]) -
     """Apply a function that picks elements from several arrays to several values of one type."""
     if any(type(value) is Tainted for value in values):
         result = combined([plain(value) for value in values], mix)
-        if type(result) is Descriptor:
-            return result
         marks = [v.marks if type(v) is Tainted else CLEAN.reshape((1,) * _rank(v)) for v in values]
         return tainted(result, mix(marks))
     first = values[0]
