@@ -3,7 +3,8 @@
 Usage: python benchmarks/interpreter.py [WORKLOAD...]
 
 Both run the same fp32 kernels on one thread, and each result is checked against PyTorch. A time is the best
-of a few runs after one that is not timed, so it leaves out lowering the kernel.
+of a few runs after one that is not timed, so it leaves out lowering the kernel. Triton 3.6's own
+interpreter cannot run the loops here under numpy 2.4.
 """
 
 import os

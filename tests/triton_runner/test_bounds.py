@@ -69,12 +69,13 @@ def test_two_views_of_one_buffer_do_not_excuse_each_other():
     assert torch.equal(buffer[8:], torch.arange(8.0))
 
 
-def test_a_wrapper_may_reach_the_rest_of_a_tensor_that_it_sliced():
+@pytest.mark.parametrize("cut", [lambda x: x[:4], lambda x: x.split(4)[0], lambda x: torch.chunk(x, 2)[0]])
+def test_a_wrapper_may_reach_the_rest_of_a_tensor_that_it_sliced(cut):
     x, out = torch.arange(12.0)[:8], torch.zeros(8)
     with watch("cpu") as launches:
-        copy[(2,)](x[:4], out, 8, 8)
+        copy[(2,)](cut(x), out, 8, 8)
         with pytest.raises(MemoryFault, match=r"x_ptr \+ 8"):
-            copy[(2,)](x[:4], out.clone(), 8, 8, 1, 1)
+            copy[(2,)](cut(x), out.clone(), 8, 8, 1, 1)
     assert torch.equal(out, x)
     (warning,) = launches.warnings
     assert "inside the tensor that x_ptr was cut from" in warning

@@ -63,8 +63,9 @@ def test_tf32_is_noticed(dtype, precision, expected, device):
 
 def test_too_much_shared_memory(device):
     targets = ["sm_90"] if device == "cpu" else []
-    with watch(device, compile_for=targets), pytest.raises(CompileError, match="shared memory"):
+    with watch(device, compile_for=targets), pytest.raises(CompileError, match="shared memory") as caught:
         run_dots(chained_dots, device, num_stages=16)
+    assert isinstance(caught.value, triton.OutOfResources)
 
 
 def test_a_config_with_too_much_shared_memory_is_passed_over(device):

@@ -77,6 +77,7 @@ def test_a_false_assumption_is_a_warning():
 
 @triton.jit
 def exotic(x_ptr, choice):
+    tl.extra.cuda.gdc_wait()
     x = tl.load(x_ptr)
     if choice == 2:
         x = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

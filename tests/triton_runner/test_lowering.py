@@ -7,6 +7,7 @@ from types import ModuleType
 
 import pytest
 import torch
+import triton.language as tl
 
 import kverify as kv
 from kverify._triton import internals, lowering
@@ -70,7 +71,7 @@ def test_a_damaged_cache_is_passed_over(load, tmp_path):
 def test_a_global_that_changes_is_refused_as_on_a_gpu(load):
     kernel = load()
     stored(kernel)
-    kernel.__globals__["DTYPE"] = kernel.__globals__["tl"].int32
+    kernel.fn.__globals__["DTYPE"] = tl.int32
     with pytest.raises(CompileError, match="the global DTYPE"):
         stored(kernel)
 

@@ -68,8 +68,7 @@ class Call:
         return [leaf for (name, value), (type_, _) in pairs for leaf in _flattened(name, type_, value)]
 
 
-def bind(kernel: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-    function = compilable(kernel)
+def bind(function: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
     if function.is_gluon():
         raise UnsupportedError(f"{function.__name__} is a Gluon kernel, which is not modelled on the CPU")
     binders = vars(function).setdefault("_kverify_binders", {})

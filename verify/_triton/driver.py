@@ -88,7 +88,7 @@ class _Stream(torch.cpu.Stream):
         return None
 
 
-class _DeviceContext(nullcontext[None]):
+class _IdleContext(nullcontext[None]):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__()
 
@@ -109,8 +109,11 @@ CUDA_ANSWERS: dict[str, Any] = {
     "mem_get_info": _always((H200.total_memory, H200.total_memory)),
     **dict.fromkeys(["current_stream", "default_stream"], _always(_Stream())),
     **dict.fromkeys(["set_device", "synchronize"], _always(None)),
-    **dict.fromkeys(["device", "device_of", "stream"], _DeviceContext),
+    **dict.fromkeys(["device", "device_of", "stream"], _IdleContext),
     "Stream": _Stream,
+    "nvtx": SimpleNamespace(
+        range=_IdleContext, range_push=_always(0), range_pop=_always(0), mark=_always(None)
+    ),
 }
 
 _DRIVER_PROPERTIES = {

@@ -3,8 +3,8 @@
 import operator
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
@@ -18,8 +18,8 @@ from kverify._triton.internals import JITFunction
 from kverify._triton.lowering import Lowered, lower
 from kverify._triton.machine.state import Rules
 from kverify._triton.record import Launches
-from kverify._triton.rejection import COMPILER_ERRORS, UnusableConfig, rejections
-from kverify._triton.stock import compilable, front_end_restored
+from kverify._triton.rejection import COMPILER_ERRORS, TooLarge, rejections
+from kverify._triton.stock import front_end_restored
 from kverify._triton.targets import require_compiles
 from kverify.errors import KernelFault, KverifyError, UnsupportedError
 
@@ -57,7 +57,7 @@ class CpuLauncher:
         trace = self.launches.traces[lowered]
         known = len(trace.warnings)
         try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with _plain_torch():
                 lowered.kernel.launch(grid, list(call.arguments()), self.rules, trace)
         except KverifyError as error:
             raise error.with_traceback(None) from None
@@ -82,10 +82,8 @@ class GpuLauncher:
         self.launches.count += not warmup
         for target in self.compile_for:
             require_compiles(kernel, target, args, kwargs)
-        function = compilable(kernel)
-        front_end = nullcontext() if function is kernel else front_end_restored()
-        with front_end, rejections(function, "this GPU", COMPILER_ERRORS):
-            compiled = _launch_on_gpu(function, *args, grid=grid, warmup=warmup, **kwargs)
+        with front_end_restored(), rejections(kernel, "this GPU", COMPILER_ERRORS):
+            compiled = _launch_on_gpu(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         if compiled is not None and not warmup:
             self.launches.tf32 |= _uses_tf32(compiled)
         return compiled
@@ -122,11 +120,23 @@ class CompiledStandIn:
         return launch
 
 
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """The few torch calls of a launch are hidden from modes, and too small to gain from threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def _require_launchable(call: Call) -> None:
     threads = (call.options.get("num_warps") or 1) * H200.warp_size
     if threads > H200.max_threads_per_block:
         limit = H200.max_threads_per_block
-        raise UnusableConfig(f"{call.function.__name__} asks for {threads} threads, and a GPU allows {limit}")
+        raise TooLarge(f"{call.function.__name__} asks for {threads} threads, and a GPU allows {limit}")
 
 
 def _grid_sizes(call: Call, grid: Any) -> tuple[int, int, int]:

@@ -25,6 +25,8 @@ _CUTS = frozenset(
     {"__getitem__", "as_strided", "chunk", "diagonal", "narrow", "select", "split", "tensor_split", "unbind"}
 )
 
+_FORWARDERS = ("torch._tensor", "torch.functional", "torch.overrides")
+
 _run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
 
@@ -45,6 +47,14 @@ def _is_wrapper(frame: FrameType) -> bool:
     """Whether code is the user's, and so is to be told that there is a GPU."""
     module = frame.f_globals.get("__name__") or ""
     return module.partition(".")[0] != "torch" and not module.startswith("kverify._")
+
+
+def _on_behalf_of_a_wrapper() -> bool:
+    """Whether the call that a mode is handling is the user's. Some go through torch's Python first."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") in _FORWARDERS:
+        frame = frame.f_back
+    return _is_wrapper(frame)
 
 
 def _tensor_property(name: str, answer: object) -> Patch:
@@ -97,7 +107,7 @@ class _Redirect(TorchFunctionMode):
             args = (args[0], "cpu", *args[2:])
         elif name in ("cuda", "pin_memory"):
             return args[0]
-        elif name in _CUTS and args and _is_wrapper(sys._getframe(1)) and torch._C._has_storage(args[0]):
+        elif name in _CUTS and args and _on_behalf_of_a_wrapper() and torch._C._has_storage(args[0]):
             WHOLES.setdefault(args[0].untyped_storage(), Layout.of(args[0]))
         elif op := _custom_op(func):
             with _cpu_kernel_for(op), self:

@@ -21,6 +21,14 @@ class UnusableConfig(CompileError):
     """A failure for which Triton's autotuner drops a config and goes on."""
 
 
+class TooLarge(UnusableConfig, OutOfResources):  # type: ignore[misc]
+    """Also Triton's own error, which some wrappers catch to try again with smaller blocks."""
+
+    __init__ = RuntimeError.__init__
+    __str__ = RuntimeError.__str__
+    __reduce__ = RuntimeError.__reduce__
+
+
 @contextmanager
 def rejections(function: Any, target: str, errors: Any = Exception) -> Iterator[None]:
     try:
@@ -28,8 +36,10 @@ def rejections(function: Any, target: str, errors: Any = Exception) -> Iterator[
     except KverifyError:
         raise
     except errors as error:
-        droppable = isinstance(error, CompileTimeAssertionFailure | OutOfResources | PTXASError)
         message = f"{function.__name__} does not compile for {target}: {_explained(function, error)}"
+        if isinstance(error, OutOfResources):
+            raise TooLarge(message) from None
+        droppable = isinstance(error, CompileTimeAssertionFailure | PTXASError)
         raise (UnusableConfig if droppable else CompileError)(message) from None
 
 

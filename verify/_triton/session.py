@@ -8,12 +8,13 @@ import torch
 
 from kverify._poison import poisoned_allocations
 from kverify._triton.autotune import Tuning
-from kverify._triton.internals import Autotuner, InterpretedFunction, JITFunction
+from kverify._triton.internals import Autotuner, JITFunction
 from kverify._triton.launchers import CpuLauncher, GpuLauncher
 from kverify._triton.machine.state import Rules
 from kverify._triton.patching import patched
 from kverify._triton.pretence import WHOLES, pretending
 from kverify._triton.record import Launches
+from kverify._triton.stock import DISGUISE
 from kverify._triton.targets import target_named
 from kverify.errors import UsageError
 
@@ -80,9 +81,7 @@ def _taken_over(launcher: CpuLauncher | GpuLauncher, tuning: Tuning) -> Iterator
 
     _launchers.append(launcher)
     try:
-        with patched(
-            [(JITFunction, "run", launch), (InterpretedFunction, "run", launch), (Autotuner, "run", tune)]
-        ):
+        with patched([(JITFunction, "run", launch), (Autotuner, "run", tune), DISGUISE]):
             yield
     finally:
         _launchers.pop()

@@ -28,6 +28,14 @@ def compilable(value: Any) -> Any:
     return _twins[value]
 
 
+def _of_the_twin(function: Any, name: str) -> Any:
+    return getattr(compilable(function), name)
+
+
+# Gives such an object its twin's attributes, `run` too. `isinstance` follows, as it asks for `__class__`.
+DISGUISE: Patch = (InterpretedFunction, "__getattribute__", _of_the_twin)
+
+
 def front_end_restored() -> AbstractContextManager[None]:
     return patched(
         [
@@ -35,8 +43,6 @@ def front_end_restored() -> AbstractContextManager[None]:
             (knobs.runtime, "__dict__", {**vars(knobs.runtime), "interpret": False}),
             *_original_builtins(),
             *_tensor_methods(),
-            # Every attribute is the twin's. `isinstance` follows, as it asks for `__class__`.
-            (InterpretedFunction, "__getattribute__", lambda self, name: getattr(compilable(self), name)),
         ]
     )
 

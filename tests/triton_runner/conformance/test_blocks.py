@@ -184,3 +184,29 @@ def test_sum_of_broadcast_products(device, matches_gpu, uniform):
     out = torch.zeros(32, 32, device=device)
     multiply_by_hand[(1,)](a, b, out)
     matches_gpu(out[::8, ::4], atol=1e-5)
+
+
+@triton.jit
+def multiply_scaled(a_ptr, b_ptr, scale_ptr, out_ptr, A: tl.constexpr, B: tl.constexpr):
+    m, scales = tl.arange(0, 32), tl.arange(0, 64).reshape(32, 2)
+    ka, kb = tl.arange(0, 32 if A == "e2m1" else 64), tl.arange(0, 32 if B == "e2m1" else 64)
+    a = tl.load(a_ptr + m[:, None] * 64 + ka[None, :])
+    b = tl.load(b_ptr + kb[:, None] * 32 + m[None, :])
+    a_scale = None if A == "bf16" else tl.load(scale_ptr + scales)
+    c = tl.dot_scaled(a, a_scale, A, b, tl.load(scale_ptr + 64 + scales), B)
+    tl.store(out_ptr + m[:, None] * 32 + m[None, :], c)
+
+
+@pytest.mark.parametrize("formats", ["e2m1_e2m1", "e4m3_e5m2", "bf16_e2m1"])
+def test_scaled_dot(formats, device, matches_gpu, uniform):
+    def operand(name):
+        if name == "e2m1":
+            return uniform(2048, low=0, high=256, dtype=torch.uint8)
+        if name == "e5m2":
+            return uniform(2048, dtype=torch.float8_e5m2).view(torch.uint8)
+        return uniform(2048, dtype=torch.bfloat16 if name == "bf16" else torch.float8_e4m3fn)
+
+    names, out = formats.split("_"), torch.zeros(32, 32, device=device)
+    scales = uniform(128, low=125, high=129, dtype=torch.uint8)
+    multiply_scaled[(1,)](*map(operand, names), scales, out, *names)
+    matches_gpu(out[::8, ::5], atol=1e-4)

@@ -268,3 +268,34 @@ def test_libdevice_with_integers(device, matches_gpu):
     matches_gpu(called("int2float_ru", n, dtype=torch.float32), "int2float_ru")
     for name in ("ldexp", "pow"):
         matches_gpu(called(name, x, n % 5, arity=2), name, ulps=2)
+
+
+def test_libdevice_bessel_functions(device, matches_gpu):
+    x = torch.tensor([0.1, 0.3, 0.7, 1.5, 2.0, 3.5, 6.1, 20.0], device=device)
+    for name in ["j0", "j1", "y0", "y1"]:
+        matches_gpu(called(name, x), name, ulps=9, atol=1e-6)
+
+
+def test_libdevice_on_bits(device, matches_gpu):
+    n = torch.tensor([0, 1, -1, 12, -77, 2**24 + 1, 2**31 - 1, -(2**31)], device=device)
+    for name in ["clz", "popc", "ffs", "brev"]:
+        matches_gpu(called(name, n * 3), name)
+    matches_gpu(called("mulhi", n * 2**30, n.flip(0) * 77, arity=2), "mulhi")
+    matches_gpu(called("ll2float_rz", n * 77, dtype=torch.float32), "ll2float_rz")
+    positive = n.to(torch.uint32)
+    for name in ["mulhi", "mul24", "hadd", "rhadd"]:
+        matches_gpu(called(name, positive, (n * 5).to(torch.uint32), arity=2), f"unsigned {name}")
+    x = n.double() * (1 / 3)
+    for name in ["double2hiint", "double2loint", "double_as_longlong", "double2int_ru"]:
+        matches_gpu(called(name, x, dtype=torch.int64), name)
+    matches_gpu(called("double2float_rd", x), "double2float_rd")
+    matches_gpu(called("float_as_int", x.float(), dtype=torch.int32), "float_as_int")
+
+
+@pytest.mark.parametrize("target", ["float16", "bfloat16"])
+def test_cast_of_a_large_block(target, device, matches_gpu):
+    x = edge_values("float32", device).repeat(128)
+    narrow = torch.zeros(len(x), dtype=getattr(torch, target), device=device)
+    copy[(1,)](x, narrow, len(x))
+    copy[(1,)](narrow, x, len(x))
+    matches_gpu(x[-len(EDGES) :])

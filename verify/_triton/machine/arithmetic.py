@@ -39,7 +39,7 @@ def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
 
 
 def _divide_toward_zero(a: Array, b: Array) -> Array:
-    return np.floor_divide(a - np.fmod(a, b), b)
+    return np.asarray((a - np.fmod(a, b)) // b)
 
 
 def multiply_high(a: Array, b: Array) -> Array:

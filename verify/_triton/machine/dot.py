@@ -3,24 +3,38 @@
 from collections.abc import Callable
 from functools import reduce
 
+import ml_dtypes
 import numpy as np
 
+from kverify._triton.machine import taint
 from kverify._triton.machine.formats import Array, format_of
 from kverify._triton.machine.ir import Op
 from kverify._triton.machine.state import Effect, Frame
 from kverify._triton.machine.translation import Translation
 from kverify._triton.machine.values import Tainted, Value, filled, plain, tainted
+from kverify.errors import UnsupportedError
 
 # Triton's InputPrecision. The other two, tf32x3 and bf16x6, are about as good as IEEE.
 _TF32, _IEEE, _BF16X3 = 0, 2, 3
+# Triton's ScaleDotElemType.
+_FP8, _FP16 = {0: "f8E4M3FN", 1: "f8E5M2"}, 6
 # A tensor core instruction sums this many fp16 products before it rounds to its accumulator.
 _INSTRUCTION_DEPTH = 16
+_ONE_THREAD_PRODUCTS = 1 << 18  # OpenBLAS's threshold
 
 Product = Callable[[Array, Array, Array], Array]
 
 
+def _matmul(a: Array, b: Array) -> Array:
+    """A few rows at a time, so that BLAS starts no threads. On a busy machine they cost far more."""
+    depth, columns = b.shape[-2:]
+    rows = min(a.shape[-2], max(_ONE_THREAD_PRODUCTS // (depth * columns), 1))
+    strips: Array = a.reshape(*a.shape[:-2], -1, rows, depth) @ b[..., None, :, :]
+    return strips.reshape(*strips.shape[:-3], -1, columns)
+
+
 def _ieee(a: Array, b: Array, accumulator: Array) -> Array:
-    return np.asarray(a @ b + accumulator)
+    return np.asarray(_matmul(a, b) + accumulator)
 
 
 def _tf32(a: Array, b: Array, accumulator: Array) -> Array:
@@ -32,7 +46,7 @@ def _tf32(a: Array, b: Array, accumulator: Array) -> Array:
 def _bf16x3(a: Array, b: Array, accumulator: Array) -> Array:
     to_bf16 = format_of("bf16").round
     a_high, b_high = to_bf16(a), to_bf16(b)
-    small = to_bf16(a - a_high) @ b_high + a_high @ to_bf16(b - b_high)
+    small = _matmul(to_bf16(a - a_high), b_high) + _matmul(a_high, to_bf16(b - b_high))
     return _ieee(a_high, b_high, np.where(np.isnan(small), 0, small) + accumulator)
 
 
@@ -44,7 +58,7 @@ def _into_fp16(a: Array, b: Array, accumulator: Array) -> Array:
 
 
 def _integers(a: Array, b: Array, accumulator: Array) -> Array:
-    exact = a.astype(np.float64) @ b.astype(np.float64)
+    exact = _matmul(a.astype(np.float64), b.astype(np.float64))
     return np.asarray(exact.astype(np.int64).astype(accumulator.dtype) + accumulator)
 
 
@@ -76,4 +90,42 @@ def _dot(op: Op, _: Translation) -> Effect:
     return dot
 
 
-EFFECTS = {"tt.dot": _dot}
+def _unpacked(packed: Array, element: str, kind: int) -> Array:
+    """The values of an operand in a microscaling format, whose last axis is the one summed over."""
+    if format_of(element).is_float:
+        return packed
+    if kind in _FP8:
+        return format_of(_FP8[kind]).decode(packed)
+    nibbles = np.stack([packed & 15, packed >> 4 & 15], axis=-1).reshape(*packed.shape[:-1], -1)
+    return np.asarray(nibbles.view(ml_dtypes.float4_e2m1fn), np.float32)
+
+
+def _scaled(values: Array, exponents: Array) -> Array:
+    factors = exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+    return np.asarray(values * factors.repeat(values.shape[-1] // factors.shape[-1], axis=-1))
+
+
+def _dot_scaled(op: Op, _: Translation) -> Effect:
+    """Hopper has no such instruction: both operands are scaled, rounded to 16 bits, and multiplied."""
+    kinds = [op.integer("a_elem_type"), op.integer("b_elem_type")]
+    packed_along_k = "false" not in (op.attributes.get("lhs_k_pack"), op.attributes.get("rhs_k_pack"))
+    if not packed_along_k or any(type_.element != "i8" for type_ in op.operand_types[3:]):
+        raise UnsupportedError("this packing or type of scale in tl.dot_scaled is not modelled on the CPU")
+    is_scaled = op.integers("operandSegmentSizes")[3:]
+    narrow = format_of("f16" if _FP16 in kinds else "bf16")
+
+    def dot(frame: Frame, *operands: Value) -> list[Value]:
+        a, b, accumulator, *scales = (
+            filled(taint.defined(frame, op, operand, "a scaled dot"), type_.shape)
+            for operand, type_ in zip(operands, op.operand_types, strict=True)
+        )
+        sides = []
+        for side, packed in enumerate((a, b.swapaxes(-1, -2))):
+            values = _unpacked(packed, op.operand_types[side].element, kinds[side])
+            sides.append(narrow.round(_scaled(values, scales.pop(0)) if is_scaled[side] else values))
+        return [_ieee(sides[0], sides[1].swapaxes(-1, -2), accumulator)]
+
+    return dot
+
+
+EFFECTS = {"tt.dot": _dot, "tt.dot_scaled": _dot_scaled}

@@ -1,6 +1,7 @@
 """A program's place in the grid, barriers, and the debugging aids."""
 
 import math
+import re
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from kverify._triton.machine.ir import Op
 from kverify._triton.machine.state import Effect, Frame
 from kverify._triton.machine.translation import Translation
 from kverify._triton.machine.values import Pointer, Value, filled, plain
-from kverify.errors import KernelFault
+from kverify.errors import KernelFault, UnsupportedError
 
 
 def _program_id(op: Op, _: Translation) -> Effect:
@@ -31,6 +32,13 @@ def _num_programs(op: Op, _: Translation) -> Effect:
 
 def _nothing(op: Op, _: Translation) -> Effect:
     return lambda frame: []
+
+
+def _inline_assembly(op: Op, _: Translation) -> Effect:
+    # Before 3.9, this is how Triton spells the ops on dependent launches. Their result is a dummy.
+    if not re.fullmatch(r"griddepcontrol\.\w+;[^;]*", op.text("asm_string")):
+        raise UnsupportedError("inline assembly is not modelled on the CPU")
+    return lambda frame: [np.zeros(1, np.int32)]
 
 
 def _assert(op: Op, _: Translation) -> Effect:
@@ -68,6 +76,7 @@ def _print(op: Op, _: Translation) -> Effect:
 EFFECTS = {
     "tt.get_program_id": _program_id,
     "tt.get_num_programs": _num_programs,
+    "tt.elementwise_inline_asm": _inline_assembly,
     "tt.assert": _assert,
     "tt.print": _print,
     "llvm.intr.assume": _assume,

@@ -83,7 +83,7 @@ class Translation:
             if op.name in self._instructions.effects:
                 return _effect_step(op, self._instructions.effects[op.name](op, self))
             if pure is None:
-                raise UnsupportedError(f"{_UNMODELLED.get(op.name, op.name)} is not modelled on the CPU")
+                raise UnsupportedError(f"{op.name} is not modelled on the CPU")
             function = pure(op)
         except UnsupportedError as error:
             return _refusal(op, str(error))
@@ -92,9 +92,6 @@ class Translation:
                 self.constants[op.results[0]] = function(*(self.constants[name] for name in op.operands))
             return None
         return _lanewise_step(op, function) if lanewise else _structural_step(op, function)
-
-
-_UNMODELLED = {"tt.elementwise_inline_asm": "inline assembly"}
 
 
 def _refusal(op: Op, reason: str) -> Step:
