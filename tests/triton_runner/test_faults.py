@@ -76,6 +76,19 @@ def test_a_false_assumption_is_a_warning():
 
 
 @triton.jit
+def clear_rows(x_ptr, stride):
+    start = tl.multiple_of(tl.program_id(0) * stride, 4)
+    tl.store(x_ptr + start + tl.arange(0, 4), 0)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_false_hint_is_a_warning():
+    clear_rows[(2,)](torch.ones(12), 8)
+    with pytest.warns(RuntimeWarning, match="a multiple of 4, which is false in program 1"):
+        clear_rows[(2,)](torch.ones(12), 5)
+
+
+@triton.jit
 def exotic(x_ptr, choice):
     tl.extra.cuda.gdc_wait()
     x = tl.load(x_ptr)

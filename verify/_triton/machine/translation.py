@@ -9,6 +9,7 @@ import numpy as np
 
 from kverify._triton.machine import taint
 from kverify._triton.machine.facts import facts_of
+from kverify._triton.machine.hints import hint_check
 from kverify._triton.machine.ir import Block, Op
 from kverify._triton.machine.state import Body, Effect, Frame
 from kverify._triton.machine.values import Tainted, Value, reunited
@@ -62,6 +63,8 @@ class Translation:
                     dead.append(name)
             if step is not None:
                 steps.append((step, dead))
+            if check := hint_check(op):
+                steps.append((check, []))
         parameters = block.arguments
 
         def run(frame: Frame, arguments: Sequence[Value]) -> Sequence[Value]:
