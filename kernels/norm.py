@@ -14,7 +14,12 @@ _MAX_PARTIALS = 256  # rows of partial sums for the weight's gradient: enough pr
 
 @triton.jit
 def _load(
-    ptr: tl.tensor, stride_row: tl.tensor, rows: tl.tensor, cols: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor
+    ptr: tl.tensor,
+    stride_row: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    n_rows: tl.tensor,
+    n_cols: tl.tensor,
 ) -> tl.tensor:
     mask = (rows[:, None] < n_rows) & (cols[None, :] < n_cols)
     return tl.load(ptr + rows[:, None] * stride_row + cols[None, :], mask, other=0.0).to(tl.float32)

@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kverify",
         description="Check Triton kernels against PyTorch references in float64.",
-        epilog="Exit status: 1 if a kernel failed; else 2 for wrong use, or a check that could not be carried out; else 0.",
+        epilog="Exit status: 1 if a kernel failed; else 2 for wrong use or a check without a verdict; else 0.",
     )
     parser.add_argument("--version", action="version", version=f"kverify {metadata.version('kverify')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

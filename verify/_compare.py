@@ -64,7 +64,7 @@ def _place(tensor: torch.Tensor, wanted: bool) -> Placed:
             f"kv.compare takes dense real tensors up to float32, not {tensor.layout} {tensor.dtype}: "
             "the float64 reference must be more exact than the kernel."
         )
-    geometry = Geometry(tensor.stride(), tensor.storage_offset() % (_ALIGNMENT // tensor.itemsize))
+    geometry = Geometry(tensor.stride(), int(tensor.storage_offset()) % (_ALIGNMENT // tensor.itemsize))
     return Placed(
         tensor.detach().to("cpu", copy=True).contiguous(), geometry, tensor.requires_grad and wanted
     )
@@ -111,7 +111,9 @@ def _compare(
     )
     device = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
     name = f"{origin_of(sys._getframe(2)).path()}::{function_name(kernel)}"
-    return _judge(name, pair, Inputs(Case(dtype, {}), placed, tuple(floats)), device)
+    return _judge(
+        name, pair, Inputs(Case(dtype, {}, compiled="compile_for" in given), placed, tuple(floats)), device
+    )
 
 
 def _is_float(value: object) -> bool:

@@ -40,6 +40,10 @@ class Argument:
         return not isinstance(self.spec, Scalar | Choice)
 
     @property
+    def is_scalar(self) -> bool:
+        return isinstance(self.spec, Scalar)
+
+    @property
     def build(self) -> Any:
         return self.spec.build if isinstance(self.spec, Tensor) else None
 
@@ -89,8 +93,8 @@ def _read(value: Any) -> Argument:
         case Index(shape, below=bound) | Lengths(shape, at_most=bound):
             return Argument(_integer(value), parse_shape(shape), parse_size(bound))
         case CuSeqlens():
-            shape = parse_shape(f"({parse_size(value.segments).text})+1")
-            return Argument(_integer(value), shape, parse_size(value.total))
+            boundaries = parse_shape(f"({parse_size(value.segments).text})+1")
+            return Argument(_integer(value), boundaries, parse_size(value.total))
         case Scalar(low, high):
             if not (_is_number(low) and _is_number(high) and low <= high and (low > 0 or not value.log)):
                 raise DescriptionError(f"{value} needs finite numbers with low <= high, above 0 if log=True.")

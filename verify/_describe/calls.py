@@ -91,7 +91,7 @@ def plan_calls(
     positional: Sequence[str],
     keywords: Sequence[str],
 ) -> tuple[Call, Call]:
-    """The call of the kernel and that of the reference. An option that only the kernel has goes to it alone."""
+    """The kernel's call and the reference's. An option that only the kernel has goes to it alone."""
     for role, function in (("kernel", kernel), ("reference", reference)):
         if hasattr(function, "__getitem__") and hasattr(function, "arg_names"):
             raise DescriptionError(

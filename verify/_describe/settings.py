@@ -10,6 +10,7 @@ import torch
 from kverify._describe.specs import Example, KnownFault, Output
 from kverify._dtypes import SWEPT, dtype_name, swept_dtype
 from kverify._names import DTYPE_NAMES, LEVELS, covers, unknown
+from kverify._triton import TARGETS
 from kverify.errors import DescriptionError
 
 Names = str | Sequence[str]
@@ -32,12 +33,14 @@ class SettingsDict(TypedDict, total=False):
     kernel_backward: Callable[..., Any] | None
     examples: Mapping[str, Example]
     known_faults: Sequence[KnownFault]
+    compile_for: Names
     skip: str | None
 
 
 # These merge entry by entry, so that a kernel can narrow one dim and keep the op's others.
 _MERGED = ("args", "dims", "outputs", "examples")
 EVERY = "*"
+DEFAULT_TARGET = "sm_90"
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Settings:
     kernel_backward: Callable[..., Any] | None = None
     examples: Mapping[str, Example] = field(default_factory=dict)
     known_faults: tuple[KnownFault, ...] = ()
+    compile_for: tuple[str, ...] = (DEFAULT_TARGET,)
     skip: str | None = None
 
     @property
@@ -131,6 +135,8 @@ def declarations(settings: Settings) -> list[str]:
         said += [f"{name}: no gradient flows through it"] * (not output.grad)
     if settings.inplace:
         said.append("may overwrite: " + ", ".join(settings.inplace))
+    if not settings.compile_for:
+        said.append("not compiled for any GPU target")
     if settings.tf32:
         said.append("tf32 matmuls allowed")
     if settings.inner_dtype is not None:
@@ -204,6 +210,13 @@ def _output(value: Any) -> Output:
     return output
 
 
+def _targets(value: Any) -> tuple[str, ...]:
+    for name in _names(value):
+        if name not in TARGETS:
+            raise DescriptionError(unknown("target", name, TARGETS))
+    return _names(value)
+
+
 def _known_fault(value: Any) -> KnownFault:
     fault: KnownFault = _of(KnownFault, "a kv.KnownFault")(value)
     _of(str | None, "a tensor's name")(fault.tensor)
@@ -230,5 +243,6 @@ _READERS: dict[str, Callable[[Any], Any]] = {
         name: _of(Example, "a kv.Example")(item) for name, item in _mapping(value).items()
     },
     "known_faults": lambda value: tuple(map(_known_fault, _listed(value))),
+    "compile_for": _targets,
     "skip": _of(str | None, "a reason"),
 }

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from kverify._describe.pair import Pair
+from kverify._describe.settings import DEFAULT_TARGET
 from kverify._execute.guards import Guarded, bits, differentiable
 from kverify._execute.refusals import is_own_raise
 from kverify._findings import Finding, Kind, raised_at
@@ -44,10 +45,15 @@ def execute(
     upstream: Mapping[str, Placed],
     written: Sequence[str],
     device: str,
-    compile_for: Sequence[str] = (),
 ) -> Observed:
     """`written` names the arguments whose contents afterwards are results."""
     case = inputs.case
+    # A real GPU compiles every launch by itself, and stands in for the default target.
+    compile_for = [
+        name
+        for name in pair.settings.compile_for
+        if case.compiled and (name, device) != (DEFAULT_TARGET, "cuda")
+    ]
     guarded = {name: Guarded(placed, device) for name, placed in inputs.tensors.items()}
     with (
         watch(device, config=case.config, first_call=case.first_call, compile_for=compile_for) as launches,
@@ -186,7 +192,7 @@ class _Execution:
             details = (
                 (
                     "write",
-                    f"the {phase} pass changed {count} of its {total} elements, which other code may still read",
+                    f"the {phase} pass changed {count} of its {total} elements, which others may still read",
                 ),
                 ("if by design", f"declare it with inplace=[{name!r}]"),
             )

@@ -22,15 +22,22 @@ def measure(
     middle, high = (ulps.kthvalue(math.ceil(share * count)).values for share in (0.5, 0.99))
     bias = (error * exact.sign()).sum() / floored.sum().clamp(min=1e-300)
     loose = ((tolerance > magnitude) & (magnitude > 0)).sum() / count
-    values = [size.max(), size.mean(), relative.max(), relative.mean(), ulps.max(), high, middle, bias]
-    values += [got.abs().mean(), magnitude.mean(), loose.double()]
-    *errors, kernel_magnitude, expected_magnitude, loose_share = torch.stack(values).tolist()
+    figures = {
+        "max_abs": size.max(),
+        "mean_abs": size.mean(),
+        "max_rel": relative.max(),
+        "mean_rel": relative.mean(),
+        "max_ulp": ulps.max(),
+        "p99_ulp": high,
+        "p50_ulp": middle,
+        "bias": bias,
+        "magnitude": got.abs().mean(),
+        "expected_magnitude": magnitude.mean(),
+        "loose_share": loose,
+    }
     return Figures(
-        norm(error) / divisor,
-        *errors,
-        magnitude=kernel_magnitude,
-        expected_magnitude=expected_magnitude,
+        norm_rel=norm(error) / divisor,
         tolerance=score.norm_tolerance / divisor,
         tolerance_used=score.used,
-        loose_share=loose_share,
+        **{name: float(value) for name, value in figures.items()},
     )

@@ -39,7 +39,8 @@ def tensor_findings(name: str, got: Any, exact: torch.Tensor) -> list[Finding]:
 def output_findings(outputs: Mapping[str, Any], expected: Expected) -> Iterator[Finding]:
     if outputs.keys() != expected.outputs.keys():
         returned = [name for name in outputs if name not in expected.inputs.tensors]
-        found = f"the kernel returned {', '.join(returned) or 'None'}, and the reference {', '.join(expected.returned) or 'None'}"
+        own, due = (", ".join(names) or "None" for names in (returned, expected.returned))
+        found = f"the kernel returned {own}, and the reference {due}"
         yield _wrong(
             "out", "has the wrong structure", found, "wrap one of them, so that both return the same"
         )

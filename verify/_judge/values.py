@@ -154,7 +154,7 @@ class TensorJudge:
                     f"{unwritten} of {count} elements hold uninitialised memory",
                 )
             elif bool(wrong.any()):
-                error = f"{int(wrong.sum())} of {count} elements are NaN or infinite, where the reference's are not"
+                error = f"{int(wrong.sum())} of {count} elements are NaN or infinite, and should not be"
             else:
                 error = f"{int((self.error.abs() > score.tolerance).sum())} of {count} elements differ"
         return Finding(

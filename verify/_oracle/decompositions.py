@@ -1,6 +1,6 @@
 """Composite ops, in terms of primitive ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 def _var_mean(
     x: torch.Tensor,
-    dim: Sequence[int] | None = None,
+    dim: list[int] | None = None,
     *,
     correction: float | None = None,
     keepdim: bool = False,
@@ -37,7 +37,7 @@ def _safe_softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -
 def _vector_norm(
     x: torch.Tensor,
     order: float = 2,
-    dim: Sequence[int] | None = None,
+    dim: list[int] | None = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,

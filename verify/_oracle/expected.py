@@ -14,10 +14,10 @@ from kverify._oracle.model import Model
 from kverify._oracle.replay import Replay
 from kverify._sweep.inputs import Inputs, Placed
 from kverify._sweep.layouts import Geometry, dense_strides
+from kverify._sweep.profiles import Budget
 from kverify._trees import named_outputs
 from kverify.errors import DescriptionError
 
-_ELEMENTS_ON_CPU = 2**20  # below this, launching float64 ops on a GPU takes longer than a CPU does
 _ELEMENTS_PER_PASS = 2**27  # of noisy copies, which bounds the memory of a replay
 
 
@@ -33,10 +33,10 @@ class Deviations:
 
 
 class Expected:
-    def __init__(self, pair: Pair, inputs: Inputs, device: str, budget: int | None = None) -> None:
+    def __init__(self, pair: Pair, inputs: Inputs, device: str, budget: Budget | None = None) -> None:
         self.pair, self.inputs = pair, inputs
-        large = sum(placed.values.numel() for placed in inputs.tensors.values()) > _ELEMENTS_ON_CPU
-        self.device = torch.device(device if large else "cpu")
+        # For small tensors, launching float64 ops on a GPU takes longer than a CPU needs for them.
+        self.device = torch.device(device if inputs.is_large else "cpu")
         mode = Lift(self.device, budget)
         run = Run(pair, inputs, mode)
         self.outputs = {name: output.detach() for name, output in run.forward().items()}
@@ -61,12 +61,12 @@ class Expected:
                     masks[name] = mask.to(self.device, torch.bool).expand(tensor.shape)
                 except Exception as error:
                     raise DescriptionError(
-                        f"the `where` of {name} must return a mask that broadcasts to {tuple(tensor.shape)}: {error!r}"
+                        f"the `where` of {name} gives no mask for the shape {tuple(tensor.shape)}: {error!r}"
                     ) from error
         return masks
 
     def _upstream(self, name: str) -> Placed:
-        """Values that both the swept dtype and the output's own can hold, and zeros where it is unspecified."""
+        """Values that the swept dtype and the output's own can hold, and zeros where it is unspecified."""
         shape, swept = tuple(self.outputs[name].shape), self.inputs.case.dtype
         placed = self.inputs.upstream(name, shape, swept)
         values = placed.values.to(self.pair.settings.output(name).dtype or swept)
@@ -99,7 +99,7 @@ class Expected:
         return outputs, run.backward(self._lifted_upstream())
 
     def deviations(self, name: str, model: Model, count: int) -> tuple[torch.Tensor, bool]:
-        """`count` noisy results minus the exact one, and whether an honest kernel could overflow on the way."""
+        """`count` noisy results minus the exact one, and whether an honest kernel could overflow."""
         drawn = self._deviations.setdefault(model, Deviations())
         while drawn.count < count:
             affordable = max(_ELEMENTS_PER_PASS // max(self.work, 1) // 2 * 2, 2)

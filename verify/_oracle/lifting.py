@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kverify._sweep.profiles import Budget
 from kverify.errors import OracleError
 
 aten = torch.ops.aten
@@ -46,7 +47,7 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 class Lift(TorchDispatchMode):
     """Runs every op in float64, and counts the elements computed."""
 
-    def __init__(self, device: torch.device, budget: int | None = None) -> None:
+    def __init__(self, device: torch.device, budget: Budget | None = None) -> None:
         super().__init__()
         self.device, self.budget = device, budget
         self.work = 0
@@ -80,7 +81,9 @@ class Lift(TorchDispatchMode):
         """Run one lifted op. `asked` is the dtype that the reference wanted of it."""
         if func.is_view:
             return func(*args, **kwargs)
-        if self.budget is not None and self.work + _foreseen(func, args) > self.budget:
+        if self.budget is not None and (
+            self.work > self.budget.work or _foreseen(func, args) > self.budget.largest
+        ):
             raise OverBudget
         out = func(*args, **kwargs)
         self.ops.add(func.overloadpacket.__name__)

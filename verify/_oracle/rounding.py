@@ -1,7 +1,7 @@
 """Rounding noise, for a batch of samples at once.
 
-A sample multiplies by a random constant, really rounds, and divides again. So its errors have the size of real
-ones and, like real ones, are a function of the value: equal values round equally.
+A sample multiplies by a random constant, really rounds, and divides again. So its errors have the size of
+real ones and, like real ones, are a function of the value: equal values round equally.
 """
 
 import math
@@ -31,10 +31,11 @@ class Format:
         return cls(-round(math.log2(info.eps)), info.smallest_normal * info.eps * reachable)
 
 
-# fp32, less one bit: a kernel reaches the same value by another route, with a few more roundings.
-SINGLE = Format(22)
+# fp32, less two bits: a kernel reaches the same value by another route, with rounded constants, reciprocals
+# in place of divisions, and a few more steps.
+SINGLE = Format(21)
 # A GPU's exp, division and roots are up to two or three ulps off.
-APPROXIMATE = Format(21)
+APPROXIMATE = Format(20)
 TF32_BITS = 10
 
 

@@ -210,12 +210,17 @@ class Rules:
             samples += spread.shared * self.noise.shared_normal(samples.ndim)
         shift = self.shadows.of(op.args[0]).shift if op.name == "sum" else None
         if shift is not None and shift.numel() == exact.numel() and self._is_exponential(op.args[0]):
-            # A kernel may hold the sum of exp(x - m) as its logarithm, m + log(sum), which fp32 rounds.
-            lse = shift.abs().nan_to_num(0, 0, 0).reshape(exact.shape)
-            samples = (
-                samples * (lse * (_FP32_EPS / 2) * self.noise.normal(exact.shape)).clamp_(-80, 80).exp_()
-            )
+            samples = samples * self._as_logarithm(shift).reshape(len(samples), *exact.shape)
         return [self._round(op, samples)]
+
+    def _as_logarithm(self, peak: torch.Tensor) -> torch.Tensor:
+        """The factor by which the sum of exp(x - peak) is off, if a kernel holds it as peak + log(sum).
+
+        fp32 rounds that logarithm, and the x that it later meets is computed afresh.
+        """
+        ulp = peak.abs().nan_to_num(0, 0, 0) * _FP32_EPS
+        afresh = (self.shadows.read(peak) - peak).nan_to_num(0, 0, 0).roll(1, 0).clamp(-8 * ulp, 8 * ulp)
+        return (ulp / 2 * self.noise.normal(peak.shape) + afresh).clamp_(-80, 80).exp_()
 
     @staticmethod
     def _is_exponential(tensor: torch.Tensor) -> bool:

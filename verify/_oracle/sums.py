@@ -15,6 +15,8 @@ _EPS = torch.finfo(torch.float32).eps
 _RANDOM = _EPS / 4
 # Where the steps all err the same way, the error grows with n. Tensor cores round each step toward zero.
 _ONE_WAY = _EPS / 32
+_MANY = 32  # terms, below which that makes no difference
+_GRIDS = (0.57, 0.71, 0.93)  # spacings that a running sum may have, in eps of the whole sum
 
 # The ops in which a mask decides a shape, and so must be the same for all samples.
 MASKED_BY_SHAPE = ("index", "index_put", "_index_put_impl", "masked_select", "masked_scatter")
@@ -54,13 +56,31 @@ def sum_spread(func: OpOverload, args: list[Any], kwargs: dict[str, Any], total:
     count: Any
     if name in ("sum", "mean"):
         count = max(args[0].numel() // total.numel(), 1)
-        squares = squares / count if name == "mean" else squares
+        terms = count if name == "mean" else 1
+        squares = squares / terms
+        shared = _drift(args[0], args[1] if len(args) > 1 else None, count).reshape(total.shape) / terms
     else:
         count = _with(torch.ones_like, func, args, **kwargs).abs().clamp(min=1)
-    random = _RANDOM * (count * (squares + total * total)).sqrt()
-    # Terms that differ by less than an ulp of the sum all round the same way.
-    alike = count * squares - total * total <= (count * _EPS * total).square()
-    return Spread(random, _ONE_WAY * count * total * alike)
+        shared = _ONE_WAY * count * total
+    return Spread(_RANDOM * (count * (squares + total * total)).sqrt(), shared)
+
+
+def _drift(terms: torch.Tensor, axes: Any, count: int) -> torch.Tensor:
+    """Terms that repeat, or that are lost beside the running sum, all round the same way.
+
+    Round them to the grid of the sum to see how far they do, beyond what chance explains.
+    """
+    terms = _finite(terms.double())
+    total = terms.sum(axes, keepdim=True)
+    if count < _MANY:
+        return torch.zeros_like(total)
+    worst = torch.zeros_like(total)
+    for share in _GRIDS:
+        grid = (total.abs() * (_EPS * share)).clamp_(min=1e-280)
+        steps = terms / grid
+        lost = _finite(steps.round().sub_(steps)).sum(axes, keepdim=True)
+        worst = torch.maximum(worst, (lost.abs() - math.sqrt(count)) * grid)
+    return worst * total.sign() / 4
 
 
 def product_spreads(func: OpOverload, args: list[Any], totals: list[torch.Tensor]) -> list[Spread]:

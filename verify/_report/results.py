@@ -29,7 +29,7 @@ class Figures:
 
 @dataclass(frozen=True)
 class TensorResult(Figures):
-    """Each figure is the worst over the cases, but `tolerance` is that of the case with the worst `norm_rel`."""
+    """Each figure is the worst over the cases, but `tolerance` goes with the worst `norm_rel`."""
 
     name: str
     cases: int
@@ -62,6 +62,8 @@ class CheckResult:
     remembered: int = 0
     declared: Sequence[str] = ()  # what narrows the sweep or loosens the tolerance
     notes: Sequence[str] = ()
+    unreached_lines: Sequence[str] = ()  # of the kernels, known on the CPU only
+    unreached_configs: Sequence[str] = ()
     device: str = ""
     seconds: float = 0.0
 

@@ -4,6 +4,7 @@ import io
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from rich.console import Console, RenderableType
@@ -21,12 +22,14 @@ STYLES = {
 }
 _SHORT = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 _WIDTH = 1000  # a table takes the room it needs: a wrapped or cut figure is of no use
-_LEGEND = (
-    "Figures are the worst over the cases. norm-rel: |error| / |expected|, worst and median, beside the tolerance\n"
-    "for it. used: the share of the tolerance taken beyond the last rounding. met: the tightest precision level;\n"
-    '"rounded" is within rounding of the exact result, and measured against that bound. Relative errors are divided\n'
-    f"by at least {RELATIVE_FLOOR:.0%} of the tensor's rms value, and by at least the tolerance. |got|, |exact|: mean magnitudes."
-)
+_LEGEND = f"""\
+Figures are the worst over the cases. norm-rel is |error| / |expected|, beside its tolerance.
+used: the share of the tolerance taken beyond the last rounding. met: the tightest precision level;
+"rounded" is within rounding of the exact result, and is measured against that bound.
+rel divides by at least {RELATIVE_FLOOR:.0%} of the tensor's rms value, and by at least the tolerance.
+|got| and |exact| are mean magnitudes. A negative bias is toward zero.
+"""
+_LINES = 8  # of one kind under a check; report.json has them all
 
 
 def number(value: float, signed: bool = False) -> str:
@@ -46,21 +49,12 @@ def _share(value: float) -> str:
 
 
 _COLUMNS = [
-    "norm-rel\nworst",
-    "tolerance\nthere",
-    "norm-rel\nmedian",
-    "tolerance\nmedian",
-    "\nused",
-    "\nmet",
-    "abs\nmax",
-    "abs\nmean",
-    "rel\nmax",
-    "rel\nmean",
-    "ulps\nmax",
-    "ulps\np99",
-    "ulps\np50",
-    "\nbias",
-] + ["\n|got|", "\n|exact|"]
+    *(f"{figure}\n{of}" for of in ("worst", "median") for figure in ("norm-rel", "tolerance")),
+    *("\nused", "\nmet"),
+    *(f"{figure}\n{of}" for figure in ("abs", "rel") for of in ("max", "mean")),
+    *(f"ulps\n{of}" for of in ("max", "p99", "p50")),
+    *("\nbias", "\n|got|", "\n|exact|"),
+]
 _FIRST_TABLE = 6  # columns, where the terminal is too narrow for all
 
 
@@ -90,12 +84,14 @@ def _table(results: Sequence[CheckResult], columns: slice) -> Table:
 def _shared_lines(results: Sequence[CheckResult], label: str, attribute: str) -> Iterator[Text]:
     """Each line once, with the dtypes that it holds for unless that is all of them."""
     lines = dict.fromkeys(line for result in results for line in getattr(result, attribute))
-    for line in lines:
+    for line in list(lines)[:_LINES]:
         dtypes = [
             _SHORT.get(result.dtype, result.dtype) for result in results if line in getattr(result, attribute)
         ]
         only = f" ({', '.join(dtypes)})" if len(dtypes) < len(results) else ""
-        yield Text.assemble((f"  {label:<9}", "dim"), line + only)
+        yield Text.assemble((f"  {label:<10}", "dim"), printable(line + only).replace("\n", "\n" + " " * 12))
+    if len(lines) > _LINES:
+        yield Text(f"  {label:<10}and {len(lines) - _LINES} more", "dim")
 
 
 def counts(result: CheckResult) -> str:
@@ -115,14 +111,24 @@ def _check(results: Sequence[CheckResult], width: int) -> Iterator[RenderableTyp
         yield from (_table(results, part) for part in parts)
     yield from _shared_lines(results, "declared", "declared")
     yield from _shared_lines(results, "note", "notes")
+    # A branch for one dtype is no gap, so only what no dtype reached is shown.
+    swept = [result for result in results if result.status in ("passed", "xfailed")]
+    unreached = [{*result.unreached_lines, *result.unreached_configs} for result in swept]
+    for first in swept[:1]:
+        lines = [
+            line
+            for line in (*first.unreached_lines, *first.unreached_configs)
+            if all(line in each for each in unreached)
+        ]
+        yield from _shared_lines([replace(first, notes=lines)], "unreached", "notes")
     yield Text()
 
 
 def summary(results: Sequence[CheckResult], profile: str | None, seed: int | None, partial: bool) -> Text:
-    tally = Counter(result.status for result in results)
+    tally: Counter[str] = Counter(result.status for result in results)
     line = Text(", ").join(
         Text(f"{tally[status]} {status}", STYLES[status]) for status in STYLES if status in tally
-    )  # type: ignore[index]
+    )
     devices = sorted({result.device for result in results if result.device})
     facts = [
         f"{sum(result.cases for result in results)} cases compared"
@@ -155,7 +161,7 @@ def render_text(
         for part in _check(list(group), width):
             console.print(part, soft_wrap=isinstance(part, Text))
     if any(result.tensors for result in results):
-        console.print(Text(_LEGEND + "\n", "dim"))
+        console.print(Text(_LEGEND, "dim"))
     for result in results:
         for problem in (*result.known_faults, *(result.problems if failures else ())):
             headline, _, body = printable(problem.message).partition("\n")

@@ -91,12 +91,12 @@ def looser_remedies(
     settings = pair.settings
     if finding.kind != "values":
         return
-    if verdict.launches and verdict.launches.tf32 and not settings.tf32:
-        if passes(replace(pair, settings=replace(settings, tf32=True))):
-            yield "tf32=True is declared. An fp32 tl.dot is tf32 unless it is given input_precision='ieee'"
-    if settings.level(finding.tensor or "") == "fused":
-        if passes(replace(pair, settings=replace(settings, precision={EVERY: "eager"}))):
-            yield "precision='eager' is declared: the kernel rounds on the way"
+    used_tf32 = verdict.launches is not None and verdict.launches.tf32
+    if used_tf32 and not settings.tf32 and passes(replace(pair, settings=replace(settings, tf32=True))):
+        yield "tf32=True is declared. An fp32 tl.dot is tf32 unless it is given input_precision='ieee'"
+    eager = replace(settings, precision={EVERY: "eager"})
+    if settings.level(finding.tensor or "") == "fused" and passes(replace(pair, settings=eager)):
+        yield "precision='eager' is declared: the kernel rounds on the way"
 
 
 def problem(
@@ -117,6 +117,8 @@ def problem(
         if f.kind == finding.kind == "values" and f.tensor != finding.tensor
     ]
     details += [("also wrong", ", ".join(others))] * bool(others)
+    warnings = verdict.launches.warnings if verdict.launches and finding.kind == "values" else []
+    details += [("warning", warning) for warning in warnings[:2]]
     details += [("passes when", "\nor ".join(remedies))] if remedies else []
     details += [("replay", replay[1])] if replay else []
     return Problem(

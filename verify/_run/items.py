@@ -1,12 +1,10 @@
 """Checks as pytest items: one for each check and dtype."""
 
 import itertools
-import os
 from pathlib import Path
 from typing import Any
 
 import pytest
-import torch
 
 from kverify._check import Check, Origin
 from kverify._plugin import OPTIONS
@@ -27,8 +25,6 @@ class CheckItem(pytest.Item):
         self.add_marker("kverify")
 
     def runtest(self) -> None:
-        if workers := getattr(self.config, "workerinput", {}).get("workercount"):
-            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // workers))
         try:
             result = self.entry.run(
                 self.dtype, self.config.stash[OPTIONS], self.config.stash.get(PROGRESS, None)

@@ -10,6 +10,7 @@ from kverify._describe.pair import Pair
 from kverify._describe.specs import KnownFault
 from kverify._dtypes import dtype_name
 from kverify._findings import Finding
+from kverify._names import UPSTREAM, covers
 from kverify._report.results import CheckResult, Problem, Status, paragraph
 from kverify._run.known import KnownFaults, excuse
 from kverify._run.tally import Tally
@@ -49,6 +50,12 @@ class Ledger:
             self.sightings.setdefault(key, Sighting(finding, inputs, verdict, known))
         return ends
 
+    def overwritten(self) -> set[str]:
+        """The arguments that the kernel was seen to write, and `UPSTREAM` if it wrote such a gradient."""
+        findings = [sighting.finding for sighting in self.sightings.values()]
+        names = [str(finding.tensor) for finding in findings if finding.kind == "overwritten"]
+        return {UPSTREAM if covers(UPSTREAM, name) else name.split(".")[0] for name in names}
+
     def nothing_compared(self) -> Problem | None:
         """Why a single call gave no verdict, if it gave none."""
         tally = self.tally
@@ -68,7 +75,9 @@ class Ledger:
         weaknesses: Sequence[Finding] = (),
         error: Problem | None = None,
         notes: Sequence[str] = (),
+        complete: bool = False,
     ) -> CheckResult:
+        """What was not reached means something only after a `complete` sweep."""
         sightings = sorted(self.sightings.values(), key=lambda sighting: not sighting.finding.ends_sweep)
         problems = [describe(sighting) for sighting in sightings if sighting.known is None]
         known = [_as_known(describe(sighting), sighting.known) for sighting in sightings if sighting.known]
@@ -87,6 +96,8 @@ class Ledger:
             known_faults=known,
             not_compared=self.tally.not_compared(),
             notes=[*notes, *self.tally.notes()],
+            unreached_lines=self.tally.coverage.unreached_lines() * complete,
+            unreached_configs=self.tally.coverage.unreached_configs() * complete,
             seconds=round(time.perf_counter() - self.started, 2),
         )
 

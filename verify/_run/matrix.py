@@ -1,4 +1,4 @@
-"""The pytest plugin behind `kverify run`: it collects targets in place of test files, and prints no pytest."""
+"""The pytest plugin behind `kverify run`: it collects targets in place of test files."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack

@@ -17,8 +17,9 @@ from kverify._run.options import Options, choose_device
 from kverify._run.trial import Verdict, run_trial
 from kverify._sweep.case import Case, Outcome, encode
 from kverify._sweep.inputs import Inputs, build_inputs
+from kverify._sweep.layouts import EXPANDED
 from kverify._sweep.memory import Memory
-from kverify._sweep.profiles import PROFILES
+from kverify._sweep.profiles import PROFILES, Budget
 from kverify._sweep.shrinking import shrink
 from kverify._sweep.space import Space
 from kverify._sweep.sweep import Sweep
@@ -54,7 +55,7 @@ class Runner:
 
     def run(self) -> CheckResult:
         sweep = Sweep(self.space, self, self.dtype, self.options.seed, self.device)
-        error, weaknesses, notes = None, [], []
+        error, weaknesses, notes, complete = None, [], [], False
         try:
             self._recall()
             sweep.run()
@@ -65,12 +66,12 @@ class Runner:
                 if weakness
                 else self.ledger.known.absent(1 if self.space.profile.pairs else _CHANCES)
             )
-            notes = sweep.gaps()
+            notes, complete = sweep.gaps(), True
         except _Enough:
             pass
         except Exception as raised:
             error = self._error(raised)
-        result = self.ledger.result(self._shrunk, weaknesses, error, notes)
+        result = self.ledger.result(self._shrunk, weaknesses, error, notes, complete)
         return replace(result, remembered=self.remembered, declared=self.description.declarations())
 
     def replay(self, case: Case) -> CheckResult:
@@ -85,9 +86,15 @@ class Runner:
         result = self.ledger.result(lambda sighting: self._problem(sighting, "case"), error=error)
         return replace(result, declared=self.description.declarations())
 
-    def attempt(self, case: Case, budget: int | None) -> Outcome:
+    def attempt(self, case: Case, budget: Budget | None) -> Outcome:
         self.progress(self.ledger.title, f"{self.ledger.tally.compared} cases")
         self.current = None
+        # A write to an expanded tensor has no meaning, and its wrong values would hide real ones.
+        written = self.ledger.overwritten()
+        layouts = {
+            name: layout for name, layout in case.layouts.items() if layout != EXPANDED or name not in written
+        }
+        case = replace(case, layouts=layouts)
         self.current = inputs = build_inputs(self.description, case)
         verdict = run_trial(self.description.pair, inputs, self.device, budget, self.ledger.tally.not_fused)
         self.outputs += [name for name in verdict.upstream if name not in self.outputs]
@@ -101,7 +108,7 @@ class Runner:
         return explain.error_problem(self.ledger.title, error, case)
 
     def _recall(self) -> None:
-        """Failures of earlier runs go first. One that now passes is forgotten, and is not counted as a case."""
+        """Failures of earlier runs go first. One that now passes is forgotten, and not counted."""
         if self.memory is None:
             return
         for case in self.memory.recall(self.space):

@@ -11,6 +11,7 @@ from kverify._names import LEVELS
 from kverify._report.results import Figures, TensorResult
 from kverify._run.trial import Verdict
 from kverify._sweep.case import Outcome
+from kverify._triton import Coverage
 
 _NOT_COMPARED = {
     Outcome.REFUSED: "refused",
@@ -28,6 +29,7 @@ class Tally:
         self.refusals: Counter[str] = Counter()
         self.warnings: dict[str, None] = {}
         self.launches = 0
+        self.coverage = Coverage()
 
     def add(self, verdict: Verdict) -> None:
         self.outcomes[verdict.outcome] += 1
@@ -41,6 +43,7 @@ class Tally:
             self.refusals[verdict.refusal] += 1
         if verdict.launches is not None:
             self.launches += verdict.launches.count
+            self.coverage = self.coverage.merge(verdict.launches.coverage)
             self.warnings |= dict.fromkeys(verdict.launches.warnings)
 
     @property
@@ -79,7 +82,7 @@ class Tally:
                 return self._weak(name, f"{name} was never compared", counted)
             if judged and not any(j.has_power for j in judged):
                 cause = "its true value is zero or smaller than its tolerance, whatever the inputs"
-                advice = "widen `dims` or `values`, drop a hand-set atol, or spell the reference without cancellation"
+                advice = "widen `dims` or `values`, drop a hand-set atol, or rewrite what cancels"
                 details = (("cases", counted), ("likely cause", cause), ("what to do", advice))
                 return Finding(
                     "weak", name, f"the check is too weak: zeros would pass for {name} in every case", details
@@ -89,7 +92,9 @@ class Tally:
     def _weak(self, tensor: str | None, title: str, counted: str) -> Finding:
         if self.refusals.total() > self.outcomes[Outcome.UNDEFINED]:
             cause = f"the kernel refuses its inputs: {self.refusals.most_common(1)[0][0]}"
-            advice = "narrow `dims`, `dtypes` or `layouts` to what the kernel takes, or pass grad=False if it has no backward"
+            advice = (
+                "narrow `dims`, `dtypes` or `layouts` to what it takes. With no backward, pass grad=False"
+            )
         else:
             cause = "the reference or its gradient is NaN or overflows, or no tensors have these sizes"
             advice = "describe the op's domain, as in kv.Tensor('... D', sign=1), and check `dims`"

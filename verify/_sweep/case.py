@@ -31,6 +31,7 @@ class Case:
     no_grad: bool = False
     config: int = 0  # the autotune config that is forced
     first_call: bool = False  # whether tuning trials run
+    compiled: bool = False  # whether its kernels are also compiled for the GPU targets
     example: str = ""
     seed: int = 0
 
@@ -60,6 +61,7 @@ def encode(case: Case) -> str:
         "no_grad": int(case.no_grad),
         "config": case.config,
         "first_call": int(case.first_call),
+        "compiled": int(case.compiled),
         "example": _escape(case.example),
     }
     words = [_VERSION, dtype_name(case.dtype)]
@@ -105,7 +107,7 @@ def _read_field(fields: dict[str, Any], key: str, value: str) -> None:
             fields[_MAPS[prefix]][unquote(name)] = _count(value)
         case ["seed" | "config"]:
             fields[key] = _count(value)
-        case ["no_grad" | "first_call"]:
+        case ["no_grad" | "first_call" | "compiled"]:
             fields[key] = bool(_count(value))
         case ["leading"]:
             fields[key] = tuple(map(_count, value.split("x")))

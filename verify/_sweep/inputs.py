@@ -49,6 +49,10 @@ class Inputs:
             self, "tensors", {name: item for name, item in found.items() if isinstance(item, Placed)}
         )
 
+    @property
+    def is_large(self) -> bool:
+        return sum(placed.values.numel() for placed in self.tensors.values()) > 2**20
+
     def bind(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """The arguments, with `tensors` in the places of the `Placed`."""
         return {

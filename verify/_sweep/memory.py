@@ -54,7 +54,7 @@ def validate_case(description: Description, case: Case) -> None:
     """Raise unless the description can build this case."""
     arguments = description.arguments
     problems = {
-        f"its dims are {', '.join(case.sizes) or 'none'}, but the check's are {', '.join(description.domains)}": (
+        f"the check's dims are {', '.join(description.domains) or 'none'}, and its own are not": (
             case.sizes.keys() != description.domains.keys()
         ),
         "it names an argument that the check does not have": not (

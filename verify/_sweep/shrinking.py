@@ -37,6 +37,7 @@ def shrink(space: Space, case: Case, fails: Callable[[Case], bool]) -> Case:
 def _simpler(space: Space, case: Case) -> Iterator[Case]:
     if case.example:  # its options and scales come with its name
         return
+    yield replace(case, compiled=False)
     yield replace(case, frozen=(), unused=(), no_grad=False, first_call=False, config=0)
     for dim in sorted(space.domains, key=case.size, reverse=True):  # small cases make the rest cheap
         yield from (smaller for smaller in _smaller(space, case, dim) if smaller.size(dim) <= 3)

@@ -1,6 +1,5 @@
 """The factors of a sweep, their levels, and the case that a choice of levels stands for."""
 
-import math
 import random
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +12,6 @@ from kverify._describe.settings import EVERY
 from kverify._describe.specs import Scalar
 from kverify._names import LEADING, UPSTREAM
 from kverify._sweep.case import Case
-from kverify._sweep.inputs import argument_shapes
 from kverify._sweep.layouts import CONTIGUOUS
 from kverify._sweep.narrowing import allowed_layouts, allowed_patterns
 from kverify._sweep.profiles import Profile
@@ -169,10 +167,6 @@ class Space:
                 reached.pop(factor)
                 reached |= {factor: ragged[0]} if ragged else {}
         return reached
-
-    def too_many_elements(self, case: Case) -> bool:
-        shapes = argument_shapes(self.description, case).values()
-        return any(math.prod(shape) > self.profile.elements for shape in shapes)
 
     def reduced(self, case: Case, keep: Collection[str] = ()) -> Case | None:
         """The case with one dim halved, or None if there is none to halve. Those in `keep` go last."""

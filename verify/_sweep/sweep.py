@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -17,8 +17,9 @@ from kverify._sweep.case import Case, Outcome
 from kverify._sweep.covering import Choice, Covering
 from kverify._sweep.drawing import draw_cases
 from kverify._sweep.inputs import argument_shapes
-from kverify._sweep.layouts import FAR, LAYOUTS, layouts_for
+from kverify._sweep.profiles import Budget
 from kverify._sweep.space import ALONE, Factor, Level, Space
+from kverify._sweep.variants import variants
 
 _EXAMPLE_ELEMENTS_ON_CPU = 2**20
 
@@ -26,10 +27,10 @@ _EXAMPLE_ELEMENTS_ON_CPU = 2**20
 class Trials(Protocol):
     """Whoever runs the cases."""
 
-    outputs: Sequence[str]  # the differentiable outputs seen so far
+    outputs: list[str]  # the differentiable outputs seen so far
     configs: int  # the most autotune configs seen so far
 
-    def attempt(self, case: Case, budget: int | None) -> Outcome: ...
+    def attempt(self, case: Case, budget: Budget | None) -> Outcome: ...
 
 
 class Sweep:
@@ -42,14 +43,17 @@ class Sweep:
         self._numbers = itertools.count()
 
     def run(self) -> None:
+        profile = self.space.profile
         self._cover()
-        for case in self._variants():
-            self._fit(replace(case, seed=self._template().seed))
-        count = max(self.space.profile.drawn, 2 * (self.space.profile.minimum - len(self.compared)))
+        for case in variants(
+            self.space, self.compared, self.trials.outputs, self.trials.configs, self.device
+        ):
+            self._fit(replace(case, seed=self._template().seed), profile.large)
+        count = max(profile.drawn, 2 * (profile.minimum - len(self.compared)))
         avoid = self.covering.never_compared()
         for case in draw_cases(self.space, Case(self.dtype, {}), count, self.seed, avoid):
-            self._fit(replace(case, seed=self._template().seed))
-        if self.space.profile.extremes:
+            self._fit(replace(case, seed=self._template().seed), profile.usual)
+        if profile.extremes:
             for case in self._examples():
                 self.trials.attempt(case, None)
 
@@ -61,7 +65,9 @@ class Sweep:
         turns: dict[tuple[Factor, Level], int] = {}
         for goal, row in self.covering:
             keep = [factor.name for factor, _ in goal if factor.kind == "dim"]
-            case, outcome = self._fit(self.space.case(row, self._template(), turns), keep)
+            large = any(factor.kind == "dim" and level in (*ALONE, "wide") for factor, level in goal)
+            budget = self.space.profile.large if large else self.space.profile.usual
+            case, outcome = self._fit(self.space.case(row, self._template(), turns), budget, keep)
             reached = self.space.reached(row, case)
             # A long dim that had to be cut was as long as it can be.
             reached = {**reached, **{factor: level for factor, level in goal if level in ALONE}}
@@ -69,15 +75,16 @@ class Sweep:
             for choice in reached.items():
                 self.misses.setdefault(choice, Counter())[outcome] += 1
 
-    def _fit(self, case: Case, keep: Collection[str] = ()) -> tuple[Case, Outcome]:
+    def _fit(self, case: Case, budget: Budget, keep: Collection[str] = ()) -> tuple[Case, Outcome]:
         """Attempt the case, halving its dims until it is affordable."""
         while True:
             smaller = self.space.reduced(case, keep)
             try:
-                if smaller is not None and self.space.too_many_elements(case):
+                shapes = argument_shapes(self.space.description, case).values()
+                if smaller is not None and any(math.prod(shape) > budget.elements for shape in shapes):
                     outcome = Outcome.OVERSIZED
                 else:
-                    outcome = self.trials.attempt(case, None if smaller is None else self.space.profile.work)
+                    outcome = self.trials.attempt(case, None if smaller is None else budget)
             except NoSuchShape:
                 outcome = Outcome.UNFIT
             if outcome is Outcome.COMPARED:
@@ -85,38 +92,6 @@ class Sweep:
             if outcome is not Outcome.OVERSIZED or smaller is None:
                 return case, outcome
             case = smaller
-
-    def _variants(self) -> Iterator[Case]:
-        """Cases that were compared, again with fewer gradients, with tuning trials, and with other configs."""
-        bases = sorted(self.compared, key=self._plainness)[: 8 * self.space.profile.variants]
-        if not bases:
-            return
-        turn = itertools.cycle(bases)
-        wanted, outputs = self.space.description.differentiable, list(self.trials.outputs)
-        for _ in range(self.space.profile.variants):
-            yield replace(next(turn), no_grad=True)
-            if self.trials.configs > 1:
-                yield replace(next(turn), first_call=True)
-        for _ in range(-(-self.space.profile.variants // 2)):
-            yield from (replace(next(turn), frozen=frozen) for frozen in _omissions(wanted))
-            yield from (replace(next(turn), unused=unused) for unused in _omissions(outputs))
-        if self.space.profile.pairs:
-            for config in range(self.trials.configs * (self.trials.configs > 1)):
-                yield replace(next(turn), config=config)
-        if self.space.profile.extremes and self.device == "cuda" and self.dtype.itemsize == 2:
-            for name, layouts in self.space.layouts.items():
-                if set(layouts) >= set(layouts_for(2)) - {LAYOUTS[-1]}:
-                    yield replace(bases[0], layouts={name: FAR})
-
-    @staticmethod
-    def _plainness(case: Case) -> tuple[int, ...]:
-        """Low for the cases that show most: no dim of 1, ordinary values, and ragged."""
-        sizes = [*case.sizes.values(), *case.leading]
-        return (
-            sum(size < 2 or size > 1024 for size in sizes),
-            len(case.values),
-            sum(size % 16 == 0 for size in sizes),
-        )
 
     def _examples(self) -> Iterator[Case]:
         description = self.space.description
@@ -157,11 +132,3 @@ class Sweep:
             return str(level)
         argument = self.space.description.arguments[factor.name]
         return ("a tensor", "None")[level] if argument.is_tensor else repr(argument.option(level))
-
-
-def _omissions(names: Sequence[str]) -> list[tuple[str, ...]]:
-    """Ways to leave some of `names` out: each one, and all but each one."""
-    if len(names) < 2:
-        return []
-    others = [tuple(other for other in names if other != name) for name in names]
-    return list(dict.fromkeys([*others, *((name,) for name in names)]))

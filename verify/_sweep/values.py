@@ -97,7 +97,7 @@ def fill_floats(
 
 def _into_range(x: torch.Tensor, spec: Tensor) -> torch.Tensor:
     if spec.low is not None and spec.high is not None:
-        return spec.low + (spec.high - spec.low) * torch.special.ndtr(x * spec.scale)
+        return spec.low + (spec.high - spec.low) * (1 + torch.erf(x * spec.scale / math.sqrt(2))) / 2
     if spec.low is not None:
         return spec.low + x.abs() * spec.scale
     if spec.high is not None:

@@ -1,0 +1,78 @@
+"""Cases that were compared, run again in another way. Starting from those avoids the kernel's refusals."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from kverify._names import LEADING
+from kverify._sweep.case import Case
+from kverify._sweep.layouts import FAR
+from kverify._sweep.space import Space
+
+
+def variants(
+    space: Space, compared: Sequence[Case], outputs: Sequence[str], configs: int, device: str
+) -> list[Case]:
+    """`outputs` are the differentiable ones, and `configs` the most that an autotuner has."""
+    if not compared:
+        return []
+    profile = space.profile
+    telling = sorted(compared, key=_dullness)[: 8 * profile.variants]
+    turn = itertools.cycle(telling)
+    cases = [replace(next(turn), no_grad=True) for _ in range(profile.variants)]
+    for _ in range((profile.variants + 1) // 2):
+        cases += [replace(next(turn), frozen=names) for names in _omissions(space.description.differentiable)]
+        cases += [replace(next(turn), unused=names) for names in _omissions(outputs)]
+    if configs > 1:
+        cases += [replace(next(turn), first_call=True) for _ in range(profile.variants)]
+        # Each config meets a ragged case and, with pairs, one that is large enough for several of its blocks.
+        widest = itertools.cycle(_largest(space, compared) if profile.pairs else ())
+        for config in range(configs):
+            cases += [replace(case, config=config) for case in (next(turn), *itertools.islice(widest, 1))]
+    if profile.pairs:
+        cases += [replace(case, compiled=True) for case in _to_compile(space, compared, telling[0])]
+    if profile.extremes and device == "cuda" and telling[0].dtype.itemsize == 2:  # 8 GiB for each
+        cases += [
+            replace(telling[0], layouts={name: FAR})
+            for name, each in space.layouts.items()
+            if "padded" in each
+        ]
+    return cases
+
+
+def _dullness(case: Case) -> tuple[int, ...]:
+    """Low for the cases that show most: no dim of 1, ordinary values, and ragged sizes of several blocks."""
+    sizes = [*case.sizes.values(), *case.leading]
+    return (
+        sum(not 2 <= size <= 1024 for size in sizes),
+        len(case.values),
+        sum(size % 16 == 0 or size < 16 for size in sizes),
+    )
+
+
+def _omissions(names: Sequence[str]) -> list[tuple[str, ...]]:
+    """Ways to leave some of `names` out: all but each one, and each one."""
+    if len(names) < 2:
+        return []
+    others = [tuple(other for other in names if other != name) for name in names]
+    return list(dict.fromkeys([*others, *((name,) for name in names)]))
+
+
+def _largest(space: Space, compared: Sequence[Case]) -> list[Case]:
+    """For each dim, a case in which it is largest."""
+    return [max(compared, key=lambda case: (case.size(dim), -len(case.values))) for dim in space.domains]
+
+
+def _to_compile(space: Space, compared: Sequence[Case], usual: Case) -> Iterator[Case]:
+    """Few, since a compile is slow: a usual case, the largest ones, and one for each other choice."""
+    chosen = [
+        usual,
+        *(case for dim, case in zip(space.domains, _largest(space, compared), strict=True) if dim != LEADING),
+    ]
+    yield from chosen
+    seen = {(name, case.options.get(name, 0)) for case in chosen for name in space.description.arguments}
+    listed = [name for name, argument in space.description.arguments.items() if not argument.is_scalar]
+    for case in sorted(compared, key=_dullness):
+        if not (options := {(name, case.options.get(name, 0)) for name in listed}) <= seen:
+            seen |= options
+            yield case
