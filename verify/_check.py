@@ -3,19 +3,20 @@
 import functools
 import sys
 import types
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, Unpack, cast
 
 import torch
 
-from kverify._describe.calls import function_name
 from kverify._describe.deferring import DEFERRING
 from kverify._describe.description import Description, describe, describe_reference
-from kverify._describe.settings import SettingsDict, merge
+from kverify._describe.inheriting import ATTRIBUTE, inherit, merge, op_settings
+from kverify._describe.settings import SettingsDict, read_dtypes
+from kverify._describe.signatures import function_name
 from kverify._dtypes import SWEPT, dtype_name
 from kverify._findings import source_line
+from kverify._origin import Origin, importer_of, origin_of
 from kverify._report.report import Report
 from kverify._report.results import CheckResult
 from kverify._run.explain import error_problem
@@ -27,37 +28,11 @@ from kverify._sweep.narrowing import validate_narrowing
 from kverify.errors import DescriptionError, UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
-_SETTINGS = "__kverify_settings__"  # on a reference
-REGISTRY = "__kverify_implementations__"  # in a module
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a check is written."""
-
-    namespace: dict[str, Any]
-    filename: str
-    line: int
-
-    def path(self) -> str:
-        """From the working directory or, for an installed module, from the root of its package."""
-        file, module = Path(self.filename).absolute(), str(self.namespace.get("__name__"))
-        installed = {"site-packages", "dist-packages"} & set(file.parts)
-        if file.is_relative_to(Path.cwd()) and not installed:
-            return file.relative_to(Path.cwd()).as_posix()
-        if installed or module.startswith("kverify."):
-            return module.replace(".", "/") + ("/__init__.py" if file.stem == "__init__" else ".py")
-        return file.as_posix()
-
-
-def origin_of(frame: types.FrameType) -> Origin:
-    return Origin(
-        frame.f_globals, frame.f_globals.get("__file__") or frame.f_code.co_filename, frame.f_lineno
-    )
+REGISTRY = "__kverify_checks__"  # in a module: the checks that it made, with a name or without
 
 
 class Check:
-    """A kernel and its reference. pytest collects one named `test_*`, and `kverify run` any."""
+    """A kernel and its reference, as `kv.check` returns them. pytest collects one named `test_*`."""
 
     def __init__(
         self,
@@ -66,10 +41,14 @@ class Check:
         given: Mapping[str, Any],
         origin: Origin,
     ) -> None:
+        __tracebackhide__ = True
         self._origin, self._label = origin, function_name(kernel)
         self._description: Description | DescriptionError
+        self._swept: Sequence[torch.dtype] = SWEPT
         try:
-            self._description = describe(kernel, reference, merge(described_settings(reference), given))
+            settings = inherit(kernel, reference, given)
+            self._swept = read_dtypes(settings.get("dtypes", SWEPT))
+            self._description = describe(kernel, reference, settings)
             validate_narrowing(self._description.settings)
         except DescriptionError as error:
             if not DEFERRING.get():
@@ -82,27 +61,36 @@ class Check:
         *,
         profile: str = "default",
         dtype: torch.dtype | str | None = None,
-        device: str | None = None,
+        device: torch.device | str | None = None,
         seed: int | None = None,
     ) -> Report:
         """Sweep every dtype of the check, or only `dtype`. The options are those of `kverify run`."""
-        options = make_options(profile, () if dtype is None else (dtype,), device, seed)
-        if not (dtypes := self._dtypes(options)):
-            raise UsageError(f"this check does not sweep {options.dtypes[0]}: see its `dtypes`.")
-        return Report(
-            [self._run(self._name(), each, options) for each in dtypes], profile=profile, seed=options.seed
-        )
+        __tracebackhide__ = True
+        try:
+            options = make_options(profile, () if dtype is None else (dtype,), device, seed)
+            if not (dtypes := self._dtypes(options)):
+                raise UsageError(f"this check does not sweep {options.dtypes[0]}: see its `dtypes`.")
+            results = [self._run(self._name(), each, options) for each in dtypes]
+        except UsageError as error:
+            raise UsageError(*error.args) from None
+        return Report(results, profile=profile, seed=options.seed)
+
+    def __bool__(self) -> bool:
+        __tracebackhide__ = True  # `assert kv.check(...)` must not pass
+        raise UsageError("a check has no verdict until it runs. Write `assert check.run().passed`.")
 
     def __repr__(self) -> str:
         return f"<kverify check {self._name()}>"
 
+    def _variable(self) -> str | None:
+        """Its name in the module that made it."""
+        return next((name for name, value in self._origin.namespace.items() if value is self), None)
+
     def _name(self) -> str:
-        variables = (name for name, value in self._origin.namespace.items() if value is self)
-        return f"{self._origin.path()}::{next(variables, self._label)}"
+        return f"{self._origin.path()}::{self._variable() or self._label}"
 
     def _dtypes(self, options: Options) -> list[str]:
-        own = self._description.settings.dtypes if isinstance(self._description, Description) else SWEPT
-        return [name for name in map(dtype_name, own) if name in options.dtypes or not options.dtypes]
+        return [name for name in map(dtype_name, self._swept) if name in options.dtypes or not options.dtypes]
 
     def _run(
         self,
@@ -118,16 +106,16 @@ class Check:
             return replace(blank, problems=[error_problem(blank.title, description)])
         if description.settings.skip is not None and case is None:
             return replace(blank, status="skipped", notes=[f"skipped: {description.settings.skip}"])
-        runner = Runner(name, description, getattr(torch, dtype), options, progress)
-        if case is None:
-            return runner.run()
-        validate_case(description, case)
-        return runner.replay(case)
-
-
-def described_settings(reference: Callable[..., Any]) -> Mapping[str, Any]:
-    """What `op` attached to a reference."""
-    return getattr(reference, _SETTINGS, {})
+        try:
+            runner = Runner(name, description, getattr(torch, dtype), options, progress)
+            if case is None:
+                return runner.run()
+            validate_case(description, case)
+            return runner.replay(case)
+        except UsageError:
+            raise
+        except (Exception, SystemExit) as error:
+            return replace(blank, problems=[error_problem(blank.title, error)])
 
 
 def check(
@@ -138,24 +126,32 @@ def check(
 ) -> Check:
     """Check `kernel` against `reference`, whose parameters `args` describes unless it is a `kv.op`."""
     __tracebackhide__ = True
-    return Check(kernel, reference, _given(args, settings), origin_of(sys._getframe(1)))
+    origin = origin_of(sys._getframe(1))
+    made = Check(kernel, reference, {"args": args, **settings}, origin)
+    if origin.is_top_level:
+        _registry(origin).append(made)
+    return made
 
 
-def op(args: Mapping[str, Any], **settings: Unpack[SettingsDict]) -> Callable[[F], F]:
+def op(args: Mapping[str, Any] | None = None, **settings: Unpack[SettingsDict]) -> Callable[[F], F]:
     """Attach an argument description and settings to a reference, for any number of kernels."""
+    __tracebackhide__ = True
     if callable(args):
         raise DescriptionError("kv.op takes a description first: write @kv.op(args={...}).")
     module = sys._getframe(1).f_globals.get("__name__")
 
     def attach(reference: F) -> F:
         __tracebackhide__ = True
-        given = merge(described_settings(reference), _given(args, settings))
+        given = merge(op_settings(reference), {"args": args, **settings})
         if not DEFERRING.get():  # else each of its checks reports the same error
-            validate_narrowing(describe_reference(reference, given).settings)
+            try:
+                validate_narrowing(describe_reference(reference, given).settings)
+            except DescriptionError as error:
+                raise DescriptionError(*error.args) from None
         is_own = isinstance(reference, types.FunctionType) and reference.__module__ == module
-        if not is_own or described_settings(reference):  # leave a library's function, or another op, as it is
-            reference = cast(F, functools.update_wrapper(functools.partial(reference), reference))
-        setattr(reference, _SETTINGS, given)
+        if not is_own or op_settings(reference):  # leave a library's function, or another op, as it is
+            reference = cast(F, functools.update_wrapper(functools.partial(reference), reference, updated=()))
+        setattr(reference, ATTRIBUTE, given)
         return reference
 
     return attach
@@ -165,17 +161,25 @@ def implements(
     reference: Callable[..., Any], args: Mapping[str, Any] | None = None, **settings: Unpack[SettingsDict]
 ) -> Callable[[F], F]:
     """Enter the decorated kernel into the matrix of its module, checked against `reference`."""
-    origin = origin_of(sys._getframe(1))
+    __tracebackhide__ = True
+    given = {"args": args, **settings}
+    # Under a bare `@kv.implements`, `reference` is the kernel and `register` is never called. This broken
+    # check then stays behind, so that the kernel does not drop out of the matrix unseen.
+    first = origin_of(importer_of(sys._getframe(1)))
+    is_described = args is not None or bool(op_settings(reference))
+    stand_ins = [] if is_described else [Check(reference, reference, given, first)]
+    _registry(first).extend(stand_ins)
 
     def register(kernel: F) -> F:
         __tracebackhide__ = True
-        origin.namespace.setdefault(REGISTRY, []).append(
-            Check(kernel, reference, _given(args, settings), origin)
-        )
+        while stand_ins:
+            _registry(first).remove(stand_ins.pop())
+        origin = origin_of(importer_of(sys._getframe(1)))
+        _registry(origin).append(Check(kernel, reference, given, origin))
         return kernel
 
     return register
 
 
-def _given(args: Mapping[str, Any] | None, settings: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(settings) if args is None else {"args": args, **settings}
+def _registry(origin: Origin) -> list[Check]:
+    return cast(list[Check], origin.namespace.setdefault(REGISTRY, []))

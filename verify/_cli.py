@@ -4,23 +4,35 @@ import argparse
 import os
 import shutil
 import sys
-import tomllib
+import traceback
 from collections.abc import Sequence
-from contextlib import ExitStack
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from kverify._names import DEVICE_NAMES, PROFILE_NAMES
-from kverify._run.options import choose_device, make_options
+from kverify._run.options import choose_device, make_options, validate_report_folder
+from kverify._run.project import default_targets
 from kverify.errors import UsageError
 
 _TARGET_HELP = "a file, a folder or a module; default: `targets` under [tool.kverify] in pyproject.toml"
 
 
 def _workers(text: str) -> str:
-    if text != "auto" and not text.isdigit():
+    if text != "auto" and not (text.isascii() and text.isdigit()):
         raise argparse.ArgumentTypeError(f"give a number or 'auto', not {text!r}")
+    return text
+
+
+def _keywords(text: str) -> str:
+    """Read here, since in a worker a wrong expression would end the session with a traceback."""
+    from _pytest.mark.expression import Expression
+
+    try:
+        Expression.compile(text)
+    except Exception as error:  # its class differs between versions of pytest
+        raise argparse.ArgumentTypeError(
+            f"cannot read {text!r}: {error}. Join parts of names with and, or and not."
+        ) from None
     return text
 
 
@@ -28,7 +40,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kverify",
         description="Check Triton kernels against PyTorch references in float64.",
-        epilog="Exit status: 1 if a kernel failed; else 2 for wrong use or a check without a verdict; else 0.",
+        epilog="Exit status: 1 if a kernel failed; else 2 for wrong use, no checks, a partial run or a check "
+        "without a verdict; else 0.",
     )
     parser.add_argument("--version", action="version", version=f"kverify {metadata.version('kverify')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -41,7 +54,9 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", action="append", default=[], metavar="NAME", help="sweep only this dtype (repeatable)"
     )
     run.add_argument("--seed", type=int, metavar="N", help="make the run deterministic")
-    run.add_argument("-k", metavar="EXPR", help="only the checks whose name and dtype match, as in pytest")
+    run.add_argument(
+        "-k", type=_keywords, metavar="EXPR", help="only the checks whose name and dtype match, as in pytest"
+    )
     run.add_argument("-n", type=_workers, metavar="WORKERS", help="run in this many processes, or 'auto'")
 
     listing = commands.add_parser("list", help="name the checks in the targets")
@@ -64,33 +79,19 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(argv)
     try:
-        return int(given.command(given))
+        status = int(given.command(given))
+        sys.stdout.flush()
+        return status
     except UsageError as error:
         print(f"kverify: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         print("kverify: interrupted", file=sys.stderr)
+    except BrokenPipeError:  # as under `| head`. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:  # left to Python, the status would be 1, which says that a kernel failed
+        traceback.print_exc()
+        print("kverify: kverify itself failed, so there is no verdict. Please report it.", file=sys.stderr)
     return 2
-
-
-def _targets(given: argparse.Namespace) -> list[str]:
-    if given.targets:
-        return list(given.targets)
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        if (file := folder / "pyproject.toml").is_file():
-            try:
-                table = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {}).get("kverify", {})
-            except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-                raise UsageError(f"cannot read {file}: {error}") from None
-            targets = table.get("targets", [])
-            if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
-                raise UsageError(f"in {file}, [tool.kverify] targets must be a list of strings.")
-            if targets:
-                return [os.path.relpath(folder / t) if (folder / t).exists() else t for t in targets]
-            break
-    raise UsageError(
-        "name a file, a folder or a module to check, or list them as `targets` under [tool.kverify] in "
-        "pyproject.toml. `kverify run kverify.kernels` checks the kernels that ship with kverify."
-    )
 
 
 def _style() -> dict[str, Any]:
@@ -100,72 +101,49 @@ def _style() -> dict[str, Any]:
     }
 
 
-def _run(given: argparse.Namespace) -> int:
-    from kverify._plugin import validate_report_folder
+def _print(text: str) -> None:
+    """A terminal that cannot show a user's characters must not cost the report."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
-    targets = _targets(given)
-    make_options(given.profile, tuple(given.dtype), given.device, given.seed)
+
+def _run(given: argparse.Namespace) -> int:
+    targets = given.targets or default_targets()
+    options = make_options(given.profile, tuple(given.dtype), given.device, given.seed)
     validate_report_folder(given.report)
 
-    import pytest
-
     from kverify._report.report import exit_status
-    from kverify._run.matrix import Front
+    from kverify._run.matrix import run_matrix
     from kverify._run.targets import find_checks
 
     choose_device(given.device)
     find_checks(targets)  # so that a wrong target is one clear error, and not one for each worker
-    with ExitStack() as stack:
-        front = Front(stack)
-        code = pytest.main(_pytest_arguments(given, targets), plugins=[front])
-    if front.errors or front.recorder is None or code == pytest.ExitCode.USAGE_ERROR:
-        raise UsageError("\n".join(["the run could not be carried out.", *front.errors]))
-    if not front.recorder.results and not front.recorder.partial:
+    recorder = run_matrix(targets, options, given.k, given.n, given.report)
+    if not recorder.results and not recorder.partial:
         raise UsageError("no check is left after -k and --dtype. `kverify list` names those there are.")
-    print("\n" + front.recorder.text(**_style()))
-    return exit_status(front.recorder.results, front.recorder.partial)
-
-
-def _pytest_arguments(given: argparse.Namespace, targets: list[str]) -> list[str]:
-    """A session that the user's own pytest settings and plugins have no part in."""
-    os.environ.pop("PYTEST_ADDOPTS", None)
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    arguments = ["-c", os.devnull, "--rootdir", ".", "--noconftest", "--capture=no", "--assert=plain"]
-    for plugin in (
-        "no:cacheprovider",
-        "no:faulthandler",
-        "xdist.plugin",
-        "kverify._plugin",
-        "kverify._run.matrix",
-    ):
-        arguments += ["-p", plugin]
-    values = {"profile": [given.profile], "dtype": given.dtype, "target": targets}
-    values |= {
-        name: [value] for name in ("device", "seed", "report") if (value := getattr(given, name)) is not None
-    }
-    arguments += [f"--kverify-{name}={value}" for name, each in values.items() for value in each]
-    arguments += ["-k", given.k] if given.k else []
-    return arguments + (["-n", given.n, "--dist=worksteal"] if given.n else [])
+    _print("\n" + recorder.text(**_style()))
+    return exit_status(recorder.results, recorder.partial)
 
 
 def _list(given: argparse.Namespace) -> int:
-    targets = _targets(given)
+    targets = given.targets or default_targets()
 
+    from kverify._report.words import printable
     from kverify._run.targets import find_checks
 
-    options, status = make_options(), 0
-    entries = find_checks(targets)
+    options, entries = make_options(), find_checks(targets)
+    width = max(len(entry.name) for entry in entries)
     for entry in entries:
-        print(f"{entry.name:<{max(len(e.name) for e in entries)}}  {' '.join(entry.dtypes(options))}")
-        if entry.is_broken:
-            print(entry.run(entry.dtypes(options)[0], options).message, file=sys.stderr)
-            status = 2
-    return status
+        if entry.is_check:
+            _print(printable(f"{entry.name:<{width}}  {' '.join(entry.dtypes(options))}"))
+    broken = [entry for entry in entries if entry.is_broken]
+    for entry in broken:
+        print(printable(entry.run(entry.dtypes(options)[0], options).message), file=sys.stderr)
+    return 2 if broken else 0
 
 
 def _replay(given: argparse.Namespace) -> int:
     from kverify._dtypes import dtype_name
-    from kverify._plugin import validate_report_folder
     from kverify._report.report import Report, exit_status
     from kverify._report.terminal import render_text
     from kverify._run.targets import find_check
@@ -173,12 +151,9 @@ def _replay(given: argparse.Namespace) -> int:
 
     case = decode(given.case)
     validate_report_folder(given.report)
-    results = [
-        find_check(given.check).run(
-            dtype_name(case.dtype), make_options(device=given.device, seed=0), case=case
-        )
-    ]
+    options = make_options(device=given.device, seed=0)
+    results = [find_check(given.check).run(dtype_name(case.dtype), options, case=case)]
     if given.report:
         Report(results).write(given.report)
-    print(render_text(results, **_style()))
+    _print(render_text(results, **_style()))
     return exit_status(results)

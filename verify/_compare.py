@@ -3,15 +3,21 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import torch
 
-from kverify._check import described_settings, origin_of
-from kverify._describe.calls import function_name, positional_names
+from kverify._describe import declarations
+from kverify._describe.arguments import read_argument
+from kverify._describe.calls import require_function
+from kverify._describe.inheriting import merge, op_settings
 from kverify._describe.pair import Pair, make_pair
-from kverify._describe.settings import SettingsDict, declarations, merge, read_settings
+from kverify._describe.settings import Settings, SettingsDict, read_settings
+from kverify._describe.signatures import function_name, positional_names
 from kverify._dtypes import SWEPT
+from kverify._names import unknown
+from kverify._origin import origin_of
 from kverify._report.report import Report
 from kverify._report.results import CheckResult, Problem
 from kverify._run import explain
@@ -39,6 +45,7 @@ def compare(
     The call gets copies with the same strides, on the tensors' own device. The gradients of those that
     require one are judged too.
     """
+    __tracebackhide__ = True
     return Report([_compare(kernel, reference, inputs, kwargs, settings)[0]])
 
 
@@ -77,43 +84,72 @@ def _compare(
     kwargs: Mapping[str, Any] | None,
     given: Mapping[str, Any],
 ) -> tuple[CheckResult, KverifyError | None]:
-    if misplaced := [name for name in given if name in _OF_THE_SWEEP]:
-        raise DescriptionError(
-            f"{misplaced[0]} is a setting of a sweep, and kv.compare judges one call. Use kv.check."
-        )
-    inherited = {
-        name: value for name, value in described_settings(reference).items() if name not in _OF_THE_SWEEP
-    }
-    settings = read_settings(merge(inherited, given))
+    __tracebackhide__ = True
+    name = f"{origin_of(sys._getframe(2)).path()}::{function_name(kernel)}"
+    try:
+        with torch.inference_mode(False):
+            return _judge(name, *_prepare(kernel, reference, inputs, kwargs or {}, given))
+    except DescriptionError as error:
+        raise DescriptionError(*error.args) from error.__cause__
+
+
+def _prepare(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    inputs: Any,
+    kwargs: Mapping[str, Any],
+    given: Mapping[str, Any],
+) -> tuple[Pair, Inputs, str]:
+    """The call, copies of its inputs, and their device."""
+    require_function("kernel", kernel)
+    require_function("reference", reference)
+    if not isinstance(kwargs, Mapping):
+        raise DescriptionError("kwargs must be a dict. Pass all positional arguments in one tuple.")
+    settings = _settings(reference, given)
     positional = inputs if isinstance(inputs, tuple | list) else (inputs,)
     names = positional_names(reference, len(positional))
-    arguments = dict(zip(names, positional, strict=True)) | dict(kwargs or {})
-    tensors = [
-        x
-        for name, tree in arguments.items()
-        for x in leaves(tree, name).values()
-        if isinstance(x, torch.Tensor)
-    ]
+    arguments = dict(zip(names, positional, strict=True)) | dict(kwargs)
+    tensors = [x for x in leaves(arguments, "").values() if isinstance(x, torch.Tensor)]
     if not tensors:
         raise DescriptionError(
             "kv.compare found no tensor among the inputs. Pass one, or a tuple of arguments."
         )
-    pair = make_pair(kernel, reference, names, list(kwargs or {}), settings)
+    sizes = _sizes(reference, arguments)
+    pair = make_pair(kernel, reference, names, list(kwargs), settings, sizes)
     placed = {
-        name: place_tensors(tree, name, lambda tensor: _place(tensor, settings.checks_gradient(name)))  # noqa: B023
+        name: place_tensors(tree, name, partial(_place, wanted=settings.checks_gradient(name)))
         for name, tree in arguments.items()
     }
     floats = [name for name, tree in arguments.items() if any(map(_is_float, leaves(tree, name).values()))]
-    dtype = max(
-        (x.dtype for x in tensors if x.dtype in SWEPT),
-        key=lambda d: torch.finfo(d).eps,
-        default=torch.float32,
-    )
+    dtypes = [tensor.dtype for tensor in tensors if tensor.dtype in SWEPT]
+    coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+    case = Case(coarsest, sizes, compiled="compile_for" in given)
     device = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
-    name = f"{origin_of(sys._getframe(2)).path()}::{function_name(kernel)}"
-    return _judge(
-        name, pair, Inputs(Case(dtype, {}, compiled="compile_for" in given), placed, tuple(floats)), device
-    )
+    return pair, Inputs(case, placed, tuple(floats)), device
+
+
+def _settings(reference: Callable[..., Any], given: Mapping[str, Any]) -> Settings:
+    for name in given:
+        if name in _OF_THE_SWEEP:
+            raise DescriptionError(
+                f"{name} is a setting of a sweep, and kv.compare judges one call. Use kv.check."
+            )
+        if name not in SettingsDict.__annotations__:
+            known = [each for each in SettingsDict.__annotations__ if each not in _OF_THE_SWEEP]
+            advice = f"If it is an argument of the kernel, pass kwargs={{{name!r}: ...}}."
+            raise DescriptionError(f"{unknown('setting', name, known)} {advice}")
+    inherited = {name: value for name, value in op_settings(reference).items() if name not in _OF_THE_SWEEP}
+    return read_settings(merge(inherited, given))
+
+
+def _sizes(reference: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes of an op's dims, which the functions in its settings may ask for."""
+    sizes: dict[str, int] = {}
+    for name, spec in op_settings(reference).get("args", {}).items():
+        shape = read_argument(name, spec).shape
+        if shape is not None and isinstance(tensor := arguments.get(name), torch.Tensor):
+            sizes |= shape.solve(tensor.shape)
+    return sizes
 
 
 def _is_float(value: object) -> bool:
@@ -141,4 +177,4 @@ def _judge(name: str, pair: Pair, inputs: Inputs, device: str) -> tuple[CheckRes
     blind = [tensor for tensor, judged in ledger.tally.judged.items() if judged and not judged[0].has_power]
     notes = [f"zeros would have passed for {tensor}" for tensor in blind]
     result = ledger.result(describe, ledger.known.absent(1), problem, notes)
-    return replace(result, declared=declarations(pair.settings)), error
+    return replace(result, declared=list(declarations.of_settings(pair.settings))), error

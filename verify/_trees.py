@@ -18,9 +18,10 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any
 
 
 def leaves(tree: Any, name: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    map_leaves(found.__setitem__, tree, name)
-    return found
+    if not isinstance(tree, Mapping | tuple | list):
+        return {name: tree}
+    children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    return {path: leaf for key, child in children for path, leaf in leaves(child, f"{name}.{key}").items()}
 
 
 def _plain(result: Any) -> Any:

@@ -44,6 +44,10 @@ class Argument:
         return isinstance(self.spec, Scalar)
 
     @property
+    def is_fixed(self) -> bool:
+        return isinstance(self.spec, Choice) and len(self.spec.values) == 1
+
+    @property
     def build(self) -> Any:
         return self.spec.build if isinstance(self.spec, Tensor) else None
 
@@ -107,6 +111,8 @@ def _read(value: Any) -> Argument:
             raise DescriptionError(
                 f"kv.{type(value).__name__} describes no argument. It belongs in a setting."
             )
+        case type() if value.__module__ == Tensor.__module__:
+            raise DescriptionError(f"kv.{value.__name__} must be called, with its own arguments.")
         case torch.Tensor():
             raise DescriptionError("give a shape string, not a tensor. kv.compare judges your own tensors.")
     return Argument(Tensor(build=value) if callable(value) else Choice((value,)))
@@ -119,6 +125,10 @@ def _is_number(value: object) -> bool:
 def _integer(spec: Index | Lengths | CuSeqlens) -> Index | Lengths | CuSeqlens:
     if not isinstance(spec.dtype, torch.dtype) or spec.dtype.is_floating_point or spec.dtype.is_complex:
         raise DescriptionError(f"kv.{type(spec).__name__} needs an integer dtype, not {spec.dtype!r}.")
+    if isinstance(spec, Index) and not isinstance(spec.sentinel, int | None):
+        raise DescriptionError(f"the sentinel of a kv.Index must be an int, not {spec.sentinel!r}.")
+    if isinstance(spec, Lengths) and not (isinstance(spec.at_least, int) and spec.at_least >= 0):
+        raise DescriptionError(f"at_least of a kv.Lengths must be an int from 0, not {spec.at_least!r}.")
     return spec
 
 
@@ -130,6 +140,7 @@ def _validate_tensor(spec: Tensor) -> None:
         "build must be a function": spec.build is not None and not callable(spec.build),
         "build makes the values, so drop scale, sign, low and high": spec.build is not None and shapes_values,
         "dtype must be a torch.dtype": not isinstance(spec.dtype, torch.dtype | None),
+        "dtype must be real": isinstance(spec.dtype, torch.dtype) and spec.dtype.is_complex,
         "scale must be a positive number": not _is_number(spec.scale) or spec.scale <= 0,
         "sign must be 1 or -1": spec.sign not in (None, 1, -1),
         "give either sign, or low and high": spec.sign is not None and bool(bounds),

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from kverify._describe.arguments import Argument, read_argument
-from kverify._describe.calls import split_arguments, validate_by_name, wanted_names
+from kverify._describe import declarations
+from kverify._describe.arguments import Argument, Choice, read_argument
+from kverify._describe.calls import require_function, split_arguments, validate_by_name, wanted_names
 from kverify._describe.domains import Domain, read_domain, read_leading
 from kverify._describe.pair import Pair, make_pair
-from kverify._describe.settings import Settings, declarations, read_dtypes, read_settings
+from kverify._describe.settings import Settings, read_dtypes, read_settings
+from kverify._describe.signatures import defaults_of, function_name, takes
 from kverify._describe.specs import Dim, Tensor
 from kverify._names import LEADING, UPSTREAM, unknown
 from kverify.errors import DescriptionError
@@ -46,29 +48,22 @@ class Description:
         if self.leading:
             said.append("the leading dims are " + " or ".join(map(str, self.leading)))
         for name, argument in self.arguments.items():
-            if isinstance(spec := argument.spec, Tensor):
-                limits = {"sign": spec.sign, "low": spec.low, "high": spec.high, "scale": spec.scale}
-                shown = [f"{k}={v:g}" for k, v in limits.items() if v is not None and (k, v) != ("scale", 1)]
-                said += [f"{name}: {', '.join(shown)}"] * bool(shown)
-                said += [f"{name}: no gradient"] * (not spec.grad and self.settings.grad is not False)
-        return said + declarations(self.settings)
+            said += declarations.of_argument(name, argument)
+        return [*said, *declarations.of_settings(self.settings)]
 
 
 def describe(
     kernel: Callable[..., Any], reference: Callable[..., Any], given: Mapping[str, Any]
 ) -> Description:
-    args = given.get("args")
+    require_function("kernel", kernel)
+    require_function("reference", reference)
     settings = read_settings({name: value for name, value in given.items() if name != "args"})
-    if not isinstance(args, Mapping) or not args:
-        raise DescriptionError(
-            "the reference's arguments are not described. Pass args={'x': '... D', ...}, "
-            "or decorate the reference with @kv.op(args=...)."
-        )
-    read = {name: read_argument(name, value) for name, value in args.items()}
+    read = _read_args(given.get("args"), reference)
     positional, keywords = split_arguments(reference, list(read), kernel)
     arguments = {name: read[name] for name in [*positional, *keywords]}
     domains = _domains(arguments, settings)
-    pair = make_pair(kernel, reference, positional, keywords, settings, domains)
+    fixed = [name for name in keywords if read[name].is_fixed and takes(reference, name)]
+    pair = make_pair(kernel, reference, positional, keywords, settings, domains, fixed)
     for name, argument in arguments.items():
         if argument.build is not None:
             scope = dict.fromkeys([*domains, *arguments, *pair.defaults, "dtype"])
@@ -84,6 +79,27 @@ def describe(
 def describe_reference(reference: Callable[..., Any], given: Mapping[str, Any]) -> Description:
     """Validate an op, which has no kernel yet."""
     return describe(lambda *args, **kwargs: None, reference, given)
+
+
+def _read_args(args: Any, reference: Callable[..., Any]) -> dict[str, Argument]:
+    if args is not None and not (isinstance(args, Mapping) and all(isinstance(name, str) for name in args)):
+        raise DescriptionError("args must be a dict by parameter name, such as {'x': '... D'}.")
+    if not args:
+        raise DescriptionError(
+            f"the arguments of the reference {function_name(reference)} are not described. Pass "
+            "args={'x': '... D', ...}, or decorate the reference with @kv.op(args=...). "
+            "A kernel is decorated with @kv.implements(reference)."
+        )
+    for name, default in defaults_of(reference).items():
+        if isinstance(default, str) and isinstance(value := args.get(name), str):
+            raise DescriptionError(f"args[{name!r}]: a string is a shape. For a choice, write [{value!r}].")
+    read = {name: read_argument(name, value) for name, value in args.items()}
+    choices = [each.spec.values for each in read.values() if isinstance(each.spec, Choice)]
+    if len(choices) == len(read) and any(isinstance(values[0], str | tuple) for values in choices):
+        raise DescriptionError(
+            "args describes no tensor. A shape is one string, such as 'B D' or '4 8'. A list holds choices."
+        )
+    return read
 
 
 def _domains(arguments: Mapping[str, Argument], settings: Settings) -> dict[str, Domain]:
@@ -128,6 +144,8 @@ def _validate_examples(description: Description) -> None:
             ("argument", example.options, list(description.arguments)),
             ("tensor", example.scales, [*tensors, UPSTREAM]),
         ):
+            if not isinstance(names, Mapping):
+                raise DescriptionError(f"in the example {title!r}: give each {kind} in a dict, by name.")
             for name in names:
                 if name not in known:
                     raise DescriptionError(f"in the example {title!r}: {unknown(kind, name, known)}")

@@ -54,13 +54,13 @@ class Domain:
         if self.listed:
             return "is " + " or ".join(map(str, self.listed))
         rule = self.rule
-        parts = [
-            f"at least {rule.at_least}" * (rule.at_least > 1),
-            f"at most {rule.at_most}" * (rule.at_most is not None),
-            f"a multiple of {rule.multiple_of}" * (rule.multiple_of > 1),
-            "a power of two" * rule.power_of_two,
-        ]
-        return "is " + (", ".join(filter(None, parts)) or "any size")
+        parts = {
+            f"at least {rule.at_least}": rule.at_least > 1,
+            f"at most {rule.at_most}": rule.at_most is not None,
+            f"a multiple of {rule.multiple_of}": rule.multiple_of > 1,
+            "a power of two": rule.power_of_two,
+        }
+        return "is " + (", ".join(part for part, holds in parts.items() if holds) or "any size")
 
 
 def _is_size(value: object) -> bool:
@@ -71,6 +71,8 @@ def read_domain(name: str, value: Any, divisor: int = 1) -> Domain:
     """The domain that `dims={name: value}` gives a dim which the shapes divide by `divisor`."""
     if isinstance(value, Dim):
         return _ruled(name, value, divisor)
+    if isinstance(value, range) and len(value) > 99 and value.step > 0 and value.start % value.step == 0:
+        return _ruled(name, Dim(at_least=value[0], at_most=value[-1], multiple_of=value.step), divisor)
     sizes = value if isinstance(value, list | tuple | range) else [value]
     if not 0 < len(sizes) <= 99 or not all(map(_is_size, sizes)):
         raise DescriptionError(

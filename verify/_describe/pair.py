@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kverify._describe.calls import Call, defaults_of, plan_calls, validate_by_name
+from kverify._describe.calls import Call, plan_calls, validate_by_name
 from kverify._describe.settings import EVERY, Settings
+from kverify._describe.signatures import defaults_of
 from kverify._names import SAVED, UPSTREAM, covers, unknown
 from kverify.errors import DescriptionError
 
@@ -25,8 +26,9 @@ def make_pair(
     keywords: Sequence[str],
     settings: Settings,
     dims: Collection[str] = (),
+    fixed: Collection[str] = (),
 ) -> Pair:
-    calls = plan_calls(kernel, reference, positional, keywords)
+    calls = plan_calls(kernel, reference, positional, keywords, fixed)
     defaults = defaults_of(reference)
     arguments = [*positional, *keywords]
     _validate_names(settings, arguments)
@@ -50,11 +52,8 @@ def _validate_names(settings: Settings, arguments: list[str]) -> None:
     }
     for setting, (names, known) in uses.items():
         for name in names:
-            if (
-                name != EVERY
-                and name not in known
-                and not any(covers(k, str(name)) for k in known if k != "grad")
-            ):
+            is_part = any(covers(whole, str(name)) for whole in known if whole != "grad")
+            if name != EVERY and name not in known and not is_part:
                 raise DescriptionError(f"in the setting {setting}: {unknown('tensor', name, known)}")
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import torch
 
 from kverify._describe.specs import Example, KnownFault, Output
-from kverify._dtypes import SWEPT, dtype_name, swept_dtype
+from kverify._dtypes import SWEPT, swept_dtype
 from kverify._names import DTYPE_NAMES, LEVELS, covers, unknown
 from kverify._triton import TARGETS
 from kverify.errors import DescriptionError
@@ -37,8 +37,6 @@ class SettingsDict(TypedDict, total=False):
     skip: str | None
 
 
-# These merge entry by entry, so that a kernel can narrow one dim and keep the op's others.
-_MERGED = ("args", "dims", "outputs", "examples")
 EVERY = "*"
 DEFAULT_TARGET = "sm_90"
 
@@ -86,15 +84,6 @@ class Settings:
         return any(covers(name, argument) for name in self.grad)
 
 
-def merge(far: Mapping[str, Any], near: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of an op, under those given nearer to the kernel."""
-    merged = {**far, **near}
-    for name in _MERGED:
-        if isinstance(far.get(name), Mapping) and isinstance(near.get(name), Mapping):
-            merged[name] = {**far[name], **near[name]}
-    return merged
-
-
 def read_settings(given: Mapping[str, Any]) -> Settings:
     read = {}
     for name, value in given.items():
@@ -116,34 +105,6 @@ def read_dtypes(value: Any) -> tuple[torch.dtype, ...]:
     if not found:
         raise DescriptionError("name at least one dtype.")
     return tuple(dict.fromkeys(found))
-
-
-def declarations(settings: Settings) -> list[str]:
-    """The settings, other than `dims`, that narrow the sweep or loosen the tolerance."""
-    said = []
-    if set(settings.dtypes) != set(SWEPT):
-        said.append("dtypes: only " + ", ".join(map(dtype_name, settings.dtypes)))
-    for label, narrowed in (("layouts", settings.layouts), ("values", settings.values)):
-        for name, allowed in narrowed.items():
-            said.append(f"{label}{f' of {name}' * (name != EVERY)}: only {', '.join(allowed)}")
-    if settings.grad is not True:
-        said.append(
-            "gradients: " + (f"only of {', '.join(settings.grad)}" if settings.grad else "not checked")
-        )
-    for name, output in settings.outputs.items():
-        said += [f"{name}: partly unspecified"] * (output.where is not None)
-        said += [f"{name}: no gradient flows through it"] * (not output.grad)
-    if settings.inplace:
-        said.append("may overwrite: " + ", ".join(settings.inplace))
-    if not settings.compile_for:
-        said.append("not compiled for any GPU target")
-    if settings.tf32:
-        said.append("tf32 matmuls allowed")
-    if settings.inner_dtype is not None:
-        said.append(f"intermediates may round to {dtype_name(settings.inner_dtype)}")
-    if settings.by_hand:
-        said.append(f"tolerance set by hand: atol={settings.atol or 0:g}, rtol={settings.rtol or 0:g}")
-    return said
 
 
 def _listed(value: Any) -> list[Any]:

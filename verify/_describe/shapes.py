@@ -4,7 +4,7 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -58,6 +58,11 @@ class Shape:
                 case ast.BinOp(ast.Name(name), ast.Div(), ast.Constant(int(divisor))) if divisor:
                     found[name] = math.lcm(found.get(name, 1), divisor)
         return found
+
+    def solve(self, shape: Sequence[int]) -> dict[str, int]:
+        """The dims that stand alone in it, as a tensor of this shape has them."""
+        pairs = zip(reversed(self.sizes), reversed(shape), strict=False)
+        return {size.id: found for size, found in pairs if isinstance(size, ast.Name)}
 
     def evaluate(self, dims: Mapping[str, int], leading: tuple[int, ...] = ()) -> tuple[int, ...]:
         try:

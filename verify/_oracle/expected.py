@@ -8,8 +8,9 @@ import torch
 from kverify._describe.calls import call_by_name
 from kverify._describe.pair import Pair
 from kverify._oracle.evaluate import Run, lifted
+from kverify._oracle.gates import cancellation
 from kverify._oracle.kinds import KINKED
-from kverify._oracle.lifting import Lift, tensors_in
+from kverify._oracle.lifting import Lift
 from kverify._oracle.model import Model
 from kverify._oracle.replay import Replay
 from kverify._sweep.inputs import Inputs, Placed
@@ -111,25 +112,29 @@ class Expected:
         mode = Replay(model, samples, self.inputs.case.seed % 2**50 * 1024 + drawn.count, self.device)
         run = Run(self.pair, self.inputs, mode)
         upstream = self._lifted_upstream()
-        narrow = [
-            run.sources[name]
-            for name, placed in self.inputs.tensors.items()
-            if placed.values.itemsize <= swept.itemsize
-        ]
-        for tensor in tensors_in([narrow, list(upstream.values())]):
-            mode.shadows.own(tensor).narrow = tensor.is_floating_point()
+        for name, source in run.sources.items():
+            shadow, given = mode.shadows.own(source), self.inputs.tensors[name].values
+            shadow.narrow = given.is_floating_point() and given.itemsize <= swept.itemsize
+            shadow.argument = name
+        for gradient in upstream.values():
+            mode.shadows.own(gradient).narrow = True
 
-        def keep(tensors: Mapping[str, torch.Tensor | None]) -> None:
-            for name, tensor in tensors.items():
-                if tensor is not None:
-                    exact = tensor.detach()
-                    distance = mode.shadows.read(exact).double() - exact.double()
-                    drawn.parts.setdefault(name, []).append(distance.expand(samples, *exact.shape))
-                    drawn.overflowed |= {name} if mode.rules.operand_overflowed else set()
-
-        keep(run.forward())
+        found = mode.deviations(run.forward())
+        if mode.rules.operand_overflowed:
+            drawn.overflowed |= found.keys()
         for name, output in run.outputs.items():
             mode.round_stored(output.detach(), self.pair.settings.output(name).dtype or swept)
+
         mode.rules.backward = True
-        keep(run.backward(upstream))
+        gradients = mode.deviations(run.backward(upstream))
+        if mode.rules.operand_overflowed:
+            drawn.overflowed |= gradients.keys()
+        by_argument = {name.removeprefix("grad."): deviation for name, deviation in gradients.items()}
+        for gate in sorted(mode.gates & by_argument.keys()):
+            gradients[f"grad.{gate}"] = by_argument[gate] + cancellation(
+                gate, run.sources, by_argument, mode.rules.noise
+            )
+
+        for name, deviation in (found | gradients).items():
+            drawn.parts.setdefault(name, []).append(deviation)
         drawn.count += samples

@@ -6,29 +6,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch._ops import OpOverload
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kverify._oracle.rewrites import WIDER, Rewrite
 from kverify._sweep.profiles import Budget
 from kverify.errors import OracleError
 
 aten = torch.ops.aten
-_WIDER = {
-    torch.float16: torch.float64,
-    torch.bfloat16: torch.float64,
-    torch.float32: torch.float64,
-    torch.complex64: torch.complex128,
-}
 _OP_OVERHEAD = 500  # what one op costs apart from its elements, in elements
-_WITH_INDICES: dict[Any, tuple[Any, Any]] = {
-    torch.max: (torch.amax, torch.return_types.max),
-    torch.Tensor.max: (torch.amax, torch.return_types.max),
-    torch.min: (torch.amin, torch.return_types.min),
-    torch.Tensor.min: (torch.amin, torch.return_types.min),
-}
 
 
 class OverBudget(BaseException):
@@ -67,8 +54,8 @@ class Lift(TorchDispatchMode):
                 "Pass the randomness in as an argument, or turn it off."
             )
         asked = kwargs.get("dtype")
-        if asked in _WIDER:
-            kwargs["dtype"] = _WIDER[asked]
+        if asked in WIDER:
+            kwargs["dtype"] = WIDER[asked]
         if func is aten.view.dtype and args[0].is_floating_point():
             raise OracleError("the reference reads a float's bits, which are different ones in float64.")
         written = int(func._schema.is_mutable and "out" not in kwargs)
@@ -93,8 +80,8 @@ class Lift(TorchDispatchMode):
     def _lift(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             stray = value.device.type != self.device.type and value.ndim > 0
-            if value.dtype in _WIDER or stray:
-                return value.to(self.device if stray else value.device, _WIDER.get(value.dtype, value.dtype))
+            if value.dtype in WIDER or stray:
+                return value.to(self.device if stray else value.device, WIDER.get(value.dtype, value.dtype))
         elif isinstance(value, list | tuple):
             return type(value)(map(self._lift, value))
         return value
@@ -113,38 +100,6 @@ def _foreseen(func: OpOverload, args: list[Any]) -> int:
     return 0
 
 
-class _Rewrite(TorchFunctionMode):
-    """What must be settled before torch's dispatcher sees a call."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device = device
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        if kwargs.get("device") is not None:
-            kwargs["device"] = self.device
-        if func is torch.Tensor.cuda or func is torch.Tensor.cpu:
-            return args[0]
-        if func is torch.Tensor.to:
-            args = [self.device if isinstance(arg, str | torch.device) else arg for arg in args]
-        elif func is torch.tensor and kwargs.get("dtype") in _WIDER:
-            kwargs["dtype"] = _WIDER[kwargs["dtype"]]
-        elif func in (torch.Tensor.numpy, torch.Tensor.__array__) and args[0].is_floating_point():
-            raise OracleError(
-                "the reference hands a float tensor to numpy, where its rounding cannot be modelled. "
-                "Write it with torch ops."
-            )
-        elif func in (F.rms_norm, torch.rms_norm) and len(args) < 4 and kwargs.get("eps") is None:
-            kwargs["eps"] = torch.finfo(torch.float32).eps  # the default follows the dtype of the sum
-        out = func(*args, **kwargs)
-        if isinstance(out, tuple) and func in _WITH_INDICES and out[0].requires_grad:
-            # Spread the gradient over ties, so that it marks every element which may rightly have it.
-            spread, result = _WITH_INDICES[func]
-            return result((spread(*args, **kwargs), out[1]))
-        return out
-
-
 @contextmanager
 def in_float64(mode: Lift) -> Iterator[None]:
     default = torch.get_default_dtype()
@@ -153,7 +108,7 @@ def in_float64(mode: Lift) -> Iterator[None]:
         with (
             sdpa_kernel(SDPBackend.MATH),
             torch.autograd.set_multithreading_enabled(False),
-            _Rewrite(mode.device),
+            Rewrite(mode.device),
             mode,
         ):
             yield

@@ -1,11 +1,12 @@
 """Runs a reference once, while a batch of noisy samples follows each of its ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
+from kverify._oracle import gates
 from kverify._oracle.decompositions import decomposition, is_composite
 from kverify._oracle.kinds import KINDS, Kind
 from kverify._oracle.lifting import Lift, tensors_in
@@ -25,6 +26,15 @@ class Replay(Lift):
         super().__init__(device)
         self.shadows = Shadows(samples)
         self.rules = Rules(model, Noise(samples, seed, device), self.shadows)
+        self.gates: set[str] = set()
+
+    def deviations(self, tensors: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
+        """Each tensor's samples, minus its exact value."""
+        exact = {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
+        return {
+            name: (self.shadows.read(x).double() - x.double()).expand(self.shadows.count, *x.shape)
+            for name, x in exact.items()
+        }
 
     def round_stored(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         """Round an output as it is stored, for the backward pass that reads it again."""
@@ -64,12 +74,16 @@ class Replay(Lift):
                 "Write that step with simpler ops, or set atol and rtol by hand."
             )
         narrow = any(self.shadows.of(tensor).narrow for tensor in inputs)
+        argument = gates.follow(name, inputs, self.shadows)
+        if name in ("exp", "exp2") and (gate := self.shadows.of(args[0]).argument):
+            self.gates.add(gate)
         op = Op(func, name, args, kwargs, results, narrow, noisy, asked)
         for tensor, samples in zip(results, self.rules.apply(kind or Kind.FUNCTION, op), strict=True):
             if samples is not None:
                 self.shadows.attach(tensor, samples)
-            if narrow:
-                self.shadows.own(tensor).narrow = True
+            if narrow or argument:
+                shadow = self.shadows.own(tensor)
+                shadow.narrow, shadow.argument = narrow, argument
         return out
 
     def _follow(
@@ -103,12 +117,8 @@ class Replay(Lift):
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         shadows = self.shadows
         if shadows.is_noisy(source) or shadows.is_noisy(target):
-            samples = shadows.read(source)
-            samples = samples.reshape(
-                len(samples), *[1] * (target.ndim - source.ndim), *source.shape[-target.ndim :][: target.ndim]
-            )
-            shadows.write(target, samples.clone())
-        shadow, whole = shadows.own(target), target.shape == source.shape and target.is_contiguous()
-        shadow.narrow |= shadows.of(source).narrow
-        shadow.shift = shadows.of(source).shift if whole else None
+            shadows.write(target, shadows.read(source.expand(target.shape)).clone())
+        shadow, copied = shadows.own(target), shadows.of(source)
+        shadow.narrow |= copied.narrow
+        shadow.argument, shadow.subtracted, shadow.peak = copied.argument, copied.subtracted, copied.peak
         return target.copy_(source)

@@ -179,8 +179,8 @@ class Rules:
             # A backward kernel often gets two terms by different routes, as flash attention does its delta.
             # Errors that cancel in autograd's formula then do not, so pair each sample with another's error.
             second = second.roll(1, 0)
-        if op.name == "sub" and other.numel() < op.results[0].numel():
-            self.shadows.own(op.results[0]).shift = other
+        if op.name == "sub" and _is_inexact(other) and not self.backward:
+            self.shadows.own(op.results[0]).subtracted = other
         return [self._round(op, self._pointwise(op, self._shake, second.to(self.noise.device)))]
 
     def _multiply(self, op: Op) -> Samples:
@@ -195,8 +195,8 @@ class Rules:
             return self._multiply(op)
         if op.name == "pow" and isinstance(op.args[1], int | float) and op.args[1] in (1, 2):
             return self._select(op) if op.args[1] == 1 else [self._round(op, self._pointwise(op))]
-        if op.name in ("exp", "exp2") and op.args[0].is_contiguous():
-            self.shadows.own(op.results[0]).shift = self.shadows.of(op.args[0]).shift
+        if op.name in ("exp", "exp2"):
+            self.shadows.own(op.results[0]).peak = self.shadows.of(op.args[0]).subtracted
         samples = self._pointwise(op, None if op.name in _POWER_LIKE else self._shake)
         return [self._round(op, samples, APPROXIMATE)]
 
@@ -208,9 +208,9 @@ class Rules:
             spread = sums.sum_spread(op.func, op.args, op.kwargs, exact)
             samples = samples + spread.random * self.noise.normal(exact.shape)
             samples += spread.shared * self.noise.shared_normal(samples.ndim)
-        shift = self.shadows.of(op.args[0]).shift if op.name == "sum" else None
-        if shift is not None and shift.numel() == exact.numel() and self._is_exponential(op.args[0]):
-            samples = samples * self._as_logarithm(shift).reshape(len(samples), *exact.shape)
+        peak = self.shadows.of(op.args[0]).peak if op.name == "sum" else None
+        if peak is not None and peak.squeeze().shape == exact.squeeze().shape:
+            samples = samples * self._as_logarithm(peak).reshape(len(samples), *exact.shape)
         return [self._round(op, samples)]
 
     def _as_logarithm(self, peak: torch.Tensor) -> torch.Tensor:
@@ -221,10 +221,6 @@ class Rules:
         ulp = peak.abs().nan_to_num(0, 0, 0) * _FP32_EPS
         afresh = (self.shadows.read(peak) - peak).nan_to_num(0, 0, 0).roll(1, 0).clamp(-8 * ulp, 8 * ulp)
         return (ulp / 2 * self.noise.normal(peak.shape) + afresh).clamp_(-80, 80).exp_()
-
-    @staticmethod
-    def _is_exponential(tensor: torch.Tensor) -> bool:
-        return bool((tensor >= 0).all())
 
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
         samples, computed = self.shadows.read(tensor), self.shadows.is_noisy(tensor)

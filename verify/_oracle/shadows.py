@@ -14,7 +14,9 @@ import torch
 class Shadow:
     samples: torch.Tensor | None = None  # [samples, storage size], or None while every sample is exact
     narrow: bool = False  # whether it comes from a tensor of the swept dtype
-    shift: torch.Tensor | None = None  # the m of `x - m` and of `exp(x - m)`
+    argument: str | None = None  # the one argument that it is a copy or a plain sum of
+    subtracted: torch.Tensor | None = None  # the m of `x - m`
+    peak: torch.Tensor | None = None  # the m of `exp(x - m)`
 
 
 _EXACT = Shadow()

@@ -6,8 +6,8 @@ from types import TracebackType
 from rich.console import Console
 from rich.text import Text
 
-from kverify._report.results import CheckResult
-from kverify._report.terminal import STYLES, counts
+from kverify._report.results import CheckResult, title_of
+from kverify._report.words import STYLES, counts, printable
 
 _HEARTBEAT = 20.0  # seconds between the lines about one check, in a log
 
@@ -17,6 +17,7 @@ class Progress:
         self.total = self.done = 0
         self._console = Console(stderr=True, highlight=False)
         self._status = self._console.status("collecting checks") if self._console.is_terminal else None
+        self._running: list[str] = []
         self._last = time.monotonic()
 
     def __enter__(self) -> "Progress":
@@ -28,8 +29,12 @@ class Progress:
         if self._status:
             self._status.stop()
 
+    def started(self, name: str, dtype: str) -> None:
+        self._running.append(title_of(name, dtype))
+        self._show_running()
+
     def running(self, title: str, doing: str) -> None:
-        line = Text(f"[{self.done}/{self.total}] {title}: {doing}")
+        line = self._line(f"{title}: {doing}")
         if self._status:
             self._status.update(line)
         elif time.monotonic() - self._last > _HEARTBEAT:
@@ -37,11 +42,21 @@ class Progress:
 
     def finished(self, result: CheckResult) -> None:
         self.done += 1
-        status = (result.status, STYLES[result.status])
-        facts = f" ({counts(result)}, {result.seconds:.1f} s)"
-        self._print(Text.assemble(f"[{self.done}/{self.total}] {result.title} ", status, facts))
+        line = self._line(f"{result.title} ").append(result.status, STYLES[result.status])
+        self._print(line.append(f" ({counts(result)}, {result.seconds:.1f} s)") if result.device else line)
+        if result.title in self._running:
+            self._running.remove(result.title)
+        self._show_running()
+
+    def say(self, message: str) -> None:
+        self._print(Text(printable(message)))
+
+    def _show_running(self) -> None:
         if self._status:
-            self._status.update(Text(f"[{self.done}/{self.total}] running"))
+            self._status.update(self._line(", ".join(self._running)))
+
+    def _line(self, text: str) -> Text:
+        return Text(f"[{self.done}/{self.total}] {printable(text)}")
 
     def _print(self, line: Text) -> None:
         self._console.print(line, soft_wrap=True)

@@ -67,7 +67,8 @@ def exit_status(results: Sequence[CheckResult], partial: bool = False) -> int:
     statuses = {result.status for result in results}
     if "failed" in statuses:
         return 1
-    return 2 if partial or "error" in statuses or statuses <= {"skipped"} else 0
+    has_verdicts = statuses <= {"passed", "xfailed", "skipped"} and bool(statuses - {"skipped"})
+    return 0 if has_verdicts and not partial else 2
 
 
 def _versions() -> dict[str, str | None]:

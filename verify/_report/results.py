@@ -69,7 +69,7 @@ class CheckResult:
 
     @property
     def title(self) -> str:
-        return f"{self.name.rpartition('::')[2]} [{self.dtype}]"
+        return title_of(self.name, self.dtype)
 
     @property
     def message(self) -> str:
@@ -101,6 +101,10 @@ class CheckResult:
         return cls(**{key: value for key, value in data.items() if key != "failure"} | nested)
 
 
+def title_of(name: str, dtype: str) -> str:
+    return f"{name.split('::', 1)[-1]} [{dtype}]"
+
+
 def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
@@ -116,7 +120,5 @@ def paragraph(headline: str, details: Sequence[tuple[str, str]]) -> str:
 
 def errored(name: str, dtype: str, headline: str, details: Sequence[tuple[str, str]] = ()) -> CheckResult:
     """The result of a check that could not be carried out."""
-    title = CheckResult(name, dtype, "error").title
-    return CheckResult(
-        name, dtype, "error", problems=[Problem("error", None, paragraph(f"{title}: {headline}", details))]
-    )
+    message = paragraph(f"{title_of(name, dtype)}: {headline}", details)
+    return CheckResult(name, dtype, "error", problems=[Problem("error", None, message)])

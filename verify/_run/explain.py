@@ -126,7 +126,7 @@ def problem(
     )
 
 
-def error_problem(title: str, error: Exception, case: str | None = None) -> Problem:
+def error_problem(title: str, error: BaseException, case: str | None = None) -> Problem:
     """Says whose fault it is that a check could not be carried out, and what to do."""
     cause = error.__cause__
     advice = None
@@ -141,6 +141,8 @@ def error_problem(title: str, error: Exception, case: str | None = None) -> Prob
             "the kernel cannot be run on a CPU, so there is no verdict",
             "run this check on a GPU",
         )
+    elif isinstance(error, SystemExit):
+        headline, cause = "the reference or one of the check's functions exits, so there is no verdict", error
     else:
         headline, cause = "kverify itself failed, so there is no verdict", error
         advice = "please report it, with this case"

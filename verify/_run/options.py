@@ -1,8 +1,9 @@
 """The options of a run, which the CLI, the pytest plugin and `check.run()` share. Imports no torch."""
 
 import os
-import secrets
+import random
 from dataclasses import dataclass
+from pathlib import Path
 
 from kverify._names import DEVICE_NAMES, DTYPE_NAMES, PROFILE_NAMES, unknown
 from kverify.errors import UsageError
@@ -22,12 +23,13 @@ class Options:
 def make_options(
     profile: str = "default",
     dtypes: tuple[object, ...] = (),
-    device: str | None = None,
+    device: object = None,
     seed: int | None = None,
 ) -> Options:
     """Without a seed, a run takes a new one and remembers its failures. In CI it takes 0 and does not."""
     if profile not in PROFILE_NAMES:
         raise UsageError(unknown("profile", profile, PROFILE_NAMES))
+    device = None if device is None else str(device)
     if device is not None and device not in DEVICE_NAMES:
         raise UsageError(unknown("device", device, DEVICE_NAMES))
     names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
@@ -38,8 +40,20 @@ def make_options(
         raise UsageError(f"the seed must be a whole number from 0 to {MAX_SEED}, not {seed!r}.")
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
     fresh = seed is None and not in_ci
-    chosen = secrets.randbelow(100_000) if fresh else seed or 0
+    chosen = random.SystemRandom().randrange(100_000) if fresh else seed or 0
     return Options(profile, tuple(dict.fromkeys(DTYPE_NAMES[name] for name in names)), device, chosen, fresh)
+
+
+def validate_report_folder(folder: str | None) -> None:
+    """Before the run, so that its results are not lost at the end."""
+    if folder is None:
+        return
+    path = Path(folder).absolute()
+    existing = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UsageError(f"cannot write a report into {folder}: {existing} is no writable folder.")
+    if (path / "report.json").is_dir():
+        raise UsageError(f"cannot write a report into {folder}: its report.json is a folder.")
 
 
 def choose_device(wanted: str | None) -> str:

@@ -23,6 +23,7 @@ from kverify._sweep.profiles import PROFILES, Budget
 from kverify._sweep.shrinking import shrink
 from kverify._sweep.space import Space
 from kverify._sweep.sweep import Sweep
+from kverify._sweep.variants import Tuned
 from kverify.errors import KverifyError
 
 Progress = Callable[[str, str], None]
@@ -49,7 +50,7 @@ class Runner:
         self.memory = Memory(f"{name}[{dtype}]") if options.remember else None
         self.progress = progress or (lambda title, doing: None)
         self.outputs: list[str] = []
-        self.configs = 0
+        self.tuned: dict[frozenset[str], Tuned] = {}
         self.remembered = 0
         self.current: Inputs | None = None
 
@@ -98,7 +99,10 @@ class Runner:
         self.current = inputs = build_inputs(self.description, case)
         verdict = run_trial(self.description.pair, inputs, self.device, budget, self.ledger.tally.not_fused)
         self.outputs += [name for name in verdict.upstream if name not in self.outputs]
-        self.configs = max(self.configs, verdict.launches.configs if verdict.launches else 0)
+        if verdict.outcome is Outcome.COMPARED and verdict.launches and verdict.launches.configs > 1:
+            group = self.tuned.setdefault(verdict.launches.coverage.configs, Tuned())
+            group.configs = max(group.configs, verdict.launches.configs)
+            group.cases.append(case)
         if self.ledger.enter(inputs, verdict):
             raise _Enough
         return verdict.outcome

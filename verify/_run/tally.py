@@ -92,9 +92,7 @@ class Tally:
     def _weak(self, tensor: str | None, title: str, counted: str) -> Finding:
         if self.refusals.total() > self.outcomes[Outcome.UNDEFINED]:
             cause = f"the kernel refuses its inputs: {self.refusals.most_common(1)[0][0]}"
-            advice = (
-                "narrow `dims`, `dtypes` or `layouts` to what it takes. With no backward, pass grad=False"
-            )
+            advice = "narrow `dims`, `dtypes` or `layouts` to what it takes. With no backward, set grad=False"
         else:
             cause = "the reference or its gradient is NaN or overflows, or no tensors have these sizes"
             advice = "describe the op's domain, as in kv.Tensor('... D', sign=1), and check `dims`"

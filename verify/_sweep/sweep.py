@@ -19,7 +19,7 @@ from kverify._sweep.drawing import draw_cases
 from kverify._sweep.inputs import argument_shapes
 from kverify._sweep.profiles import Budget
 from kverify._sweep.space import ALONE, Factor, Level, Space
-from kverify._sweep.variants import variants
+from kverify._sweep.variants import Tuned, variants
 
 _EXAMPLE_ELEMENTS_ON_CPU = 2**20
 
@@ -28,7 +28,7 @@ class Trials(Protocol):
     """Whoever runs the cases."""
 
     outputs: list[str]  # the differentiable outputs seen so far
-    configs: int  # the most autotune configs seen so far
+    tuned: dict[frozenset[str], Tuned]  # by the configs that were on offer
 
     def attempt(self, case: Case, budget: Budget | None) -> Outcome: ...
 
@@ -46,7 +46,7 @@ class Sweep:
         profile = self.space.profile
         self._cover()
         for case in variants(
-            self.space, self.compared, self.trials.outputs, self.trials.configs, self.device
+            self.space, self.compared, self.trials.outputs, self.trials.tuned.values(), self.device
         ):
             self._fit(replace(case, seed=self._template().seed), profile.large)
         count = max(profile.drawn, 2 * (profile.minimum - len(self.compared)))

@@ -1,8 +1,8 @@
 """Cases that were compared, run again in another way. Starting from those avoids the kernel's refusals."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from kverify._names import LEADING
 from kverify._sweep.case import Case
@@ -10,10 +10,18 @@ from kverify._sweep.layouts import FAR
 from kverify._sweep.space import Space
 
 
+@dataclass
+class Tuned:
+    """The compared cases that launched one set of autotuned kernels."""
+
+    configs: int = 0  # the most that one of those kernels has
+    cases: list[Case] = field(default_factory=list)
+
+
 def variants(
-    space: Space, compared: Sequence[Case], outputs: Sequence[str], configs: int, device: str
+    space: Space, compared: Sequence[Case], outputs: Sequence[str], tuned: Collection[Tuned], device: str
 ) -> list[Case]:
-    """`outputs` are the differentiable ones, and `configs` the most that an autotuner has."""
+    """`outputs` are the differentiable ones."""
     if not compared:
         return []
     profile = space.profile
@@ -23,12 +31,13 @@ def variants(
     for _ in range((profile.variants + 1) // 2):
         cases += [replace(next(turn), frozen=names) for names in _omissions(space.description.differentiable)]
         cases += [replace(next(turn), unused=names) for names in _omissions(outputs)]
-    if configs > 1:
-        cases += [replace(next(turn), first_call=True) for _ in range(profile.variants)]
+    for group in tuned:
         # Each config meets a ragged case and, with pairs, one that is large enough for several of its blocks.
-        widest = itertools.cycle(_largest(space, compared) if profile.pairs else ())
-        for config in range(configs):
-            cases += [replace(case, config=config) for case in (next(turn), *itertools.islice(widest, 1))]
+        ragged = itertools.cycle(sorted(group.cases, key=_dullness)[: 4 * profile.variants])
+        large = itertools.cycle(_largest(space, group.cases) if profile.pairs else ())
+        cases += [replace(next(ragged), first_call=True) for _ in range(profile.variants)]
+        for config in range(group.configs):
+            cases += [replace(case, config=config) for case in (next(ragged), *itertools.islice(large, 1))]
     if profile.pairs:
         cases += [replace(case, compiled=True) for case in _to_compile(space, compared, telling[0])]
     if profile.extremes and device == "cuda" and telling[0].dtype.itemsize == 2:  # 8 GiB for each

@@ -1,0 +1,63 @@
+"""Puts into words whatever narrows a sweep or loosens its tolerance, for the report."""
+
+from collections.abc import Iterator
+
+from kverify._describe.arguments import Argument, Choice
+from kverify._describe.settings import EVERY, Settings
+from kverify._describe.specs import CuSeqlens, Lengths, Tensor
+from kverify._dtypes import SWEPT, dtype_name
+
+
+def of_argument(name: str, argument: Argument) -> Iterator[str]:
+    match spec := argument.spec:
+        case Tensor():
+            limits = {"sign": spec.sign, "low": spec.low, "high": spec.high}
+            limits["scale"] = None if spec.scale == 1 else spec.scale
+            if given := [f"{key}={value:g}" for key, value in limits.items() if value is not None]:
+                yield f"{name}: {', '.join(given)}"
+            if spec.build is not None:
+                yield f"{name}: built by a function"
+            if not spec.grad:
+                yield f"{name}: no gradient"
+        case Lengths() if spec.at_least:
+            yield f"{name}: at least {spec.at_least}"
+        case CuSeqlens(empty=False):
+            yield f"{name}: no empty segments"
+        case Choice((value,)):
+            yield f"{name} is always {getattr(value, '__name__', None) or repr(value):.40}"
+
+
+def of_settings(settings: Settings) -> Iterator[str]:
+    """All but `dims`, whose domains speak for themselves."""
+    if set(settings.dtypes) != set(SWEPT):
+        yield "dtypes: only " + ", ".join(map(dtype_name, settings.dtypes))
+    for label, narrowed in (("layouts", settings.layouts), ("values", settings.values)):
+        for name, allowed in narrowed.items():
+            yield f"{_scoped(label, name)}: only {', '.join(allowed)}"
+    if not settings.grad:
+        yield "gradients: not checked"
+    elif settings.grad is not True:
+        yield f"gradients: only of {', '.join(settings.grad)}"
+    if settings.kernel_backward is not None:
+        yield "gradients: from kernel_backward, and not through autograd"
+    for name, output in settings.outputs.items():
+        if output.where is not None:
+            yield f"{name}: partly unspecified"
+        if not output.grad:
+            yield f"{name}: no gradient flows through it"
+    if settings.inplace:
+        yield "may overwrite: " + ", ".join(settings.inplace)
+    if not settings.compile_for:
+        yield "not compiled for any GPU target"
+    for name, level in settings.precision.items():
+        yield f"{_scoped('precision', name)}: {level}"
+    if settings.tf32:
+        yield "tf32 matmuls allowed"
+    if settings.inner_dtype is not None:
+        yield f"intermediates may round to {dtype_name(settings.inner_dtype)}"
+    if settings.by_hand:
+        yield f"tolerance set by hand: atol={settings.atol or 0:g}, rtol={settings.rtol or 0:g}"
+
+
+def _scoped(setting: str, tensor: str) -> str:
+    return setting if tensor == EVERY else f"{setting} of {tensor}"

@@ -1,0 +1,71 @@
+"""The names and parameters of the things that users pass as functions."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Parameter = inspect.Parameter
+POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+def autograd_class(function: Any) -> Any:
+    """The `torch.autograd.Function` whose `apply` this is, or None."""
+    owner = getattr(function, "__self__", None)
+    is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    return owner if is_apply and function.__name__ == "apply" else None
+
+
+def function_name(function: Any) -> str:
+    if isinstance(function, functools.partial):
+        return function_name(function.func)
+    named = autograd_class(function) or _written_as(function)
+    return str(getattr(named, "__name__", type(function).__name__))
+
+
+def _written_as(function: Any) -> Any:
+    """A custom op is written as a plain function."""
+    return function._init_fn if isinstance(function, torch.library.CustomOpDef) else function
+
+
+def signature_of(function: Any) -> inspect.Signature | None:
+    """None for torch's builtins. Where a call only forwards its arguments, that of the function behind."""
+    owner = autograd_class(function)
+    if owner is not None:
+        takes_ctx = owner.setup_context is torch.autograd.Function.setup_context
+        function = functools.partial(owner.forward, None) if takes_ctx else owner.forward
+    elif isinstance(function, torch.nn.Module):
+        function = function.forward
+    try:
+        return inspect.signature(_written_as(function))
+    except (TypeError, ValueError):
+        return None
+
+
+def parameters(function: Callable[..., Any], *kinds: Any) -> dict[str, Parameter]:
+    signature = signature_of(function)
+    return {name: p for name, p in signature.parameters.items() if p.kind in kinds} if signature else {}
+
+
+def positional_names(function: Callable[..., Any], count: int) -> list[str]:
+    """What `function` calls its first `count` arguments."""
+    names = list(parameters(function, *POSITIONAL))[:count]
+    return names + [f"arg{i}" for i in range(len(names), count)]
+
+
+def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
+    return {name: p.default for name, p in parameters(function, *BY_NAME).items() if p.default is not p.empty}
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    """Whether `function` can be given `name` as a keyword, as far as can be told."""
+    if signature_of(function) is None or parameters(function, Parameter.VAR_KEYWORD):
+        return True
+    return name in parameters(function, *BY_NAME)
+
+
+def shown(function: Callable[..., Any]) -> str:
+    return f"{function_name(function)}({', '.join(parameters(function, *POSITIONAL, *BY_NAME))})"

@@ -1,0 +1,78 @@
+"""What must be settled about a reference's calls before torch's dispatcher sees them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from kverify.errors import OracleError
+
+WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+_WITH_INDICES: dict[Any, tuple[Any, Any]] = {
+    torch.max: (torch.amax, torch.return_types.max),
+    torch.Tensor.max: (torch.amax, torch.return_types.max),
+    torch.min: (torch.amin, torch.return_types.min),
+    torch.Tensor.min: (torch.amin, torch.return_types.min),
+}
+
+
+class Rewrite(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") is not None:
+            kwargs["device"] = self.device
+        if func is torch.Tensor.cuda or func is torch.Tensor.cpu:
+            return args[0]
+        if func is torch.Tensor.to:
+            args = [self.device if isinstance(arg, str | torch.device) else arg for arg in args]
+        elif func is torch.tensor and kwargs.get("dtype") in WIDER:
+            kwargs["dtype"] = WIDER[kwargs["dtype"]]
+        elif func is torch.einsum and isinstance(args[0], str):
+            operands = args[1] if isinstance(args[1], list | tuple) else args[1:]
+            args = [args[0], *_with_real_contractions(args[0], operands)]
+        elif func in (F.rms_norm, torch.rms_norm) and len(args) < 4 and kwargs.get("eps") is None:
+            kwargs["eps"] = torch.finfo(torch.float32).eps  # the default follows the dtype of the sum
+        elif func in (torch.Tensor.numpy, torch.Tensor.__array__) and args[0].is_floating_point():
+            raise OracleError(
+                "the reference hands a float tensor to numpy, where its rounding cannot be modelled. "
+                "Write it with torch ops."
+            )
+        out = func(*args, **kwargs)
+        if isinstance(out, tuple) and func in _WITH_INDICES and out[0].requires_grad:
+            # Spread the gradient over ties, so that it marks every element which may rightly have it.
+            spread, result = _WITH_INDICES[func]
+            return result((spread(*args, **kwargs), out[1]))
+        return out
+
+
+def _with_real_contractions(equation: str, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """einsum makes a contraction of size 1 a plain product, but a kernel's matmul still rounds its operands.
+
+    A second term of zero keeps it a matmul.
+    """
+    inputs, _, output = equation.replace(" ", "").partition("->")
+    terms, padded = inputs.split(","), list(operands)
+    if len(terms) != len(padded):
+        return padded
+    for letter in sorted(set(inputs) - set(output) - set(".,")):
+        axes = [(i, _axis(term, letter)) for i, term in enumerate(terms) if letter in term]
+        if len(axes) == inputs.count(letter) > 1 and all(padded[i].shape[axis] == 1 for i, axis in axes):
+            for i, axis in axes:
+                padded[i] = torch.cat([padded[i], torch.zeros_like(padded[i])], axis)
+    return padded
+
+
+def _axis(term: str, letter: str) -> int:
+    position = term.index(letter)
+    return position - len(term) if "..." in term[:position] else position
