@@ -33,6 +33,7 @@ class SettingsDict(TypedDict, total=False):
     kernel_backward: Callable[..., Any] | None
     examples: Mapping[str, Example]
     known_faults: Sequence[KnownFault]
+    pictures: Mapping[str, Callable[..., torch.Tensor]]
     compile_for: Names
     skip: str | None
 
@@ -61,6 +62,7 @@ class Settings:
     kernel_backward: Callable[..., Any] | None = None
     examples: Mapping[str, Example] = field(default_factory=dict)
     known_faults: tuple[KnownFault, ...] = ()
+    pictures: Mapping[str, Callable[..., torch.Tensor]] = field(default_factory=dict)
     compile_for: tuple[str, ...] = (DEFAULT_TARGET,)
     skip: str | None = None
 
@@ -204,6 +206,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
         name: _of(Example, "a kv.Example")(item) for name, item in _mapping(value).items()
     },
     "known_faults": lambda value: tuple(map(_known_fault, _listed(value))),
+    "pictures": lambda value: {
+        str(title): _of(Callable, "a function")(item) for title, item in _mapping(value).items()
+    },
     "compile_for": _targets,
     "skip": _of(str | None, "a reason"),
 }

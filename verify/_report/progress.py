@@ -33,7 +33,7 @@ class Progress:
         self._running.append(title_of(name, dtype))
         self._show_running()
 
-    def running(self, title: str, doing: str) -> None:
+    def running(self, title: str, doing: str, case: str) -> None:
         line = self._line(f"{title}: {doing}")
         if self._status:
             self._status.update(line)

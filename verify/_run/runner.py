@@ -26,7 +26,7 @@ from kverify._sweep.sweep import Sweep
 from kverify._sweep.variants import Tuned
 from kverify.errors import KverifyError
 
-Progress = Callable[[str, str], None]
+Progress = Callable[[str, str, str], None]  # before each case: the title, what is done, the replay string
 _CHANCES = 8  # for a known fault to show, in a profile that covers no pairs
 
 
@@ -48,7 +48,7 @@ class Runner:
         self.space = Space(description, PROFILES[options.profile])
         self.ledger = Ledger(name, dtype, description.pair, self.device)
         self.memory = Memory(f"{name}[{dtype}]") if options.remember else None
-        self.progress = progress or (lambda title, doing: None)
+        self.progress = progress or (lambda title, doing, case: None)
         self.outputs: list[str] = []
         self.tuned: dict[frozenset[str], Tuned] = {}
         self.remembered = 0
@@ -88,7 +88,6 @@ class Runner:
         return replace(result, declared=self.description.declarations())
 
     def attempt(self, case: Case, budget: Budget | None) -> Outcome:
-        self.progress(self.ledger.title, f"{self.ledger.tally.compared} cases")
         self.current = None
         # A write to an expanded tensor has no meaning, and its wrong values would hide real ones.
         written = self.ledger.overwritten()
@@ -96,6 +95,7 @@ class Runner:
             name: layout for name, layout in case.layouts.items() if layout != EXPANDED or name not in written
         }
         case = replace(case, layouts=layouts)
+        self.progress(self.ledger.title, f"{self.ledger.tally.compared} cases", encode(case))
         self.current = inputs = build_inputs(self.description, case)
         verdict = run_trial(self.description.pair, inputs, self.device, budget, self.ledger.tally.not_fused)
         self.outputs += [name for name in verdict.upstream if name not in self.outputs]
@@ -125,6 +125,7 @@ class Runner:
 
     def _quietly(self, case: Case, pair: Pair | None = None) -> tuple[Inputs, Verdict] | None:
         """Try a case off the record. None if it cannot be carried out."""
+        self.progress(self.ledger.title, "narrowing down a failure", encode(case))
         try:
             inputs = build_inputs(self.description, case)
             return inputs, run_trial(
@@ -138,7 +139,6 @@ class Runner:
 
         def fails(case: Case) -> bool:
             nonlocal smallest
-            self.progress(self.ledger.title, "shrinking a failure")
             if (tried := self._quietly(case)) is not None:
                 inputs, verdict = tried
                 for finding in verdict.findings:
