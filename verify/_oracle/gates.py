@@ -1,8 +1,8 @@
 """The gradient of a log-gate: an argument that the reference exponentiates as it is, or after a cumsum.
 
 A linear attention's gate scales what came before it against what comes after. So its kernels get the gate's
-gradient from the others', as a running sum of `q * dq - k * dk`. That is exact mathematics, but it cancels where
-autograd's formula does not, and carries the errors of all those terms.
+gradient from the others', as a running sum of `q * dq - k * dk`. That is exact mathematics, but it cancels
+where autograd's formula does not, and carries the errors of all those terms.
 """
 
 import math
