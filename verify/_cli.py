@@ -2,25 +2,24 @@
 
 import argparse
 import os
-import shutil
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import closing
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-from kverify._names import DEVICE_NAMES, PROFILE_NAMES
-from kverify._run.options import choose_device, make_options, validate_report_folder
-from kverify._run.project import default_targets
+from kverify._report import commands as report_commands
+from kverify._report.console import show, style
+from kverify._report.report import Report, exit_status
+from kverify._report.terminal import render_text
+from kverify._report.words import printable
+from kverify._run.flags import add_flags, given_flags, read_gateway, read_workers
+from kverify._run.project import read_settings, targets_of
 from kverify.errors import UsageError
 
 _TARGET_HELP = "a file, a folder or a module; default: `targets` under [tool.kverify] in pyproject.toml"
-
-
-def _workers(text: str) -> str:
-    if text != "auto" and not (text.isascii() and text.isdigit()):
-        raise argparse.ArgumentTypeError(f"give a number or 'auto', not {text!r}")
-    return text
 
 
 def _keywords(text: str) -> str:
@@ -49,15 +48,25 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="run every check in the targets, and print the report")
     run.set_defaults(command=_run)
     run.add_argument("targets", nargs="*", metavar="TARGET", help=_TARGET_HELP)
-    run.add_argument("--profile", choices=PROFILE_NAMES, default="default", help="how hard each sweep tries")
-    run.add_argument(
-        "--dtype", action="append", default=[], metavar="NAME", help="sweep only this dtype (repeatable)"
-    )
-    run.add_argument("--seed", type=int, metavar="N", help="make the run deterministic")
+    add_flags(run.add_argument)
     run.add_argument(
         "-k", type=_keywords, metavar="EXPR", help="only the checks whose name and dtype match, as in pytest"
     )
-    run.add_argument("-n", type=_workers, metavar="WORKERS", help="run in this many processes, or 'auto'")
+    spread = run.add_mutually_exclusive_group()
+    spread.add_argument(
+        "-n",
+        type=read_workers,
+        metavar="WORKERS",
+        help="run in this many processes, or 'auto'; default: 1. With 0 they run in this one, unprotected",
+    )
+    spread.add_argument(
+        "--tx",
+        type=read_gateway,
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help="add a worker as pytest-xdist does, as in ssh=HOST//chdir=DIR (repeatable)",
+    )
 
     listing = commands.add_parser("list", help="name the checks in the targets")
     listing.set_defaults(command=_list)
@@ -67,12 +76,13 @@ def _parser() -> argparse.ArgumentParser:
     replay.set_defaults(command=_replay)
     replay.add_argument("check", metavar="PATH::NAME", help="the check, as a failure prints it")
     replay.add_argument("case", metavar="CASE", help="the case, as a failure prints it")
+    add_flags(replay.add_argument, only=("device", "timeout", "report"))
 
-    for command in (run, replay):
-        command.add_argument(
-            "--device", choices=DEVICE_NAMES, help="default: cuda where there is one, else cpu"
-        )
-        command.add_argument("--report", metavar="DIR", help="write report.json there")
+    new = commands.add_parser("new", help="write a working reference and kernel to start from")
+    new.set_defaults(command=_new)
+    new.add_argument("name", metavar="NAME", help="the kernel's name; the file is NAME.py")
+
+    report_commands.register(commands)
     return parser
 
 
@@ -94,66 +104,68 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 2
 
 
-def _style() -> dict[str, Any]:
-    return {
-        "width": shutil.get_terminal_size().columns,
-        "colour": sys.stdout.isatty() and "NO_COLOR" not in os.environ,
-    }
-
-
-def _print(text: str) -> None:
-    """A terminal that cannot show a user's characters must not cost the report."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+def _settings() -> dict[str, Any]:
+    return read_settings(Path.cwd())
 
 
 def _run(given: argparse.Namespace) -> int:
-    targets = given.targets or default_targets()
-    options = make_options(given.profile, tuple(given.dtype), given.device, given.seed)
-    validate_report_folder(given.report)
+    from kverify._run.plan import make_plan
+    from kverify._run.session import run_matrix
 
-    from kverify._report.report import exit_status
-    from kverify._run.matrix import run_matrix
-    from kverify._run.targets import find_checks
-
-    choose_device(given.device)
-    find_checks(targets)  # so that a wrong target is one clear error, and not one for each worker
-    recorder = run_matrix(targets, options, given.k, given.n, given.report)
-    if not recorder.results and not recorder.partial:
-        raise UsageError("no check is left after -k and --dtype. `kverify list` names those there are.")
-    _print("\n" + recorder.text(**_style()))
-    return exit_status(recorder.results, recorder.partial)
+    settings, chosen = _settings(), given_flags(given)
+    if given.targets:
+        chosen["targets"] = given.targets
+    if given.n or given.tx:
+        chosen["workers"] = given.n
+    targets_of(settings | chosen)
+    recorder = run_matrix(make_plan(settings, chosen), given.k, given.tx)
+    report = recorder.report()
+    if not report._results and not recorder.partial:
+        left = "-k, --dtype and --shard" if given.shard else "-k and --dtype"
+        raise UsageError(f"no check is left after {left}. `kverify list` names those there are.")
+    show("\n" + recorder.text(**style()))
+    status = exit_status(report._results, recorder.partial or recorder.unwritten is not None)
+    return 1 if recorder.regressed else status
 
 
 def _list(given: argparse.Namespace) -> int:
-    targets = given.targets or default_targets()
+    settings = _settings()
+    targets = given.targets or targets_of(settings)
 
-    from kverify._report.words import printable
+    from kverify._run.options import make_options
     from kverify._run.targets import find_checks
 
-    options, entries = make_options(), find_checks(targets)
+    options, entries = make_options(dtypes=tuple(settings.get("dtypes", ()))), find_checks(targets)
     width = max(len(entry.name) for entry in entries)
     for entry in entries:
         if entry.is_check:
-            _print(printable(f"{entry.name:<{width}}  {' '.join(entry.dtypes(options))}"))
+            show(printable(f"{entry.name:<{width}}  {' '.join(entry.dtypes(options))}"))
     broken = [entry for entry in entries if entry.is_broken]
     for entry in broken:
-        print(printable(entry.run(entry.dtypes(options)[0], options).message), file=sys.stderr)
+        print(printable(entry.run(entry.dtypes(make_options())[0], options).message), file=sys.stderr)
     return 2 if broken else 0
 
 
 def _replay(given: argparse.Namespace) -> int:
-    from kverify._dtypes import dtype_name
-    from kverify._report.report import Report, exit_status
-    from kverify._report.terminal import render_text
-    from kverify._run.targets import find_check
-    from kverify._sweep.case import decode
+    from kverify._isolate.messages import Job
+    from kverify._isolate.supervisor import Supervisor
+    from kverify._run.plan import make_plan
 
-    case = decode(given.case)
-    validate_report_folder(given.report)
-    options = make_options(device=given.device, seed=0)
-    results = [find_check(given.check).run(dtype_name(case.dtype), options, case=case)]
-    if given.report:
-        Report(results).write(given.report)
-    _print(render_text(results, **_style()))
+    # The project's report is that of its whole run, which one case must not replace.
+    settings = {key: value for key, value in _settings().items() if key in ("device", "timeout")}
+    plan = make_plan(settings, given_flags(given) | {"seed": 0})
+    with closing(Supervisor(plan.timeout)) as supervisor:
+        results = [supervisor.run(Job(plan.options, name=given.check, case=given.case))]
+    show(render_text(results, **style()))
+    if plan.report:
+        Report(results).write(plan.report)
     return exit_status(results)
+
+
+def _new(given: argparse.Namespace) -> int:
+    from kverify._run.starter import write_starter
+
+    file = write_starter(given.name)
+    show(f"Wrote {file}: a reference, and a Triton kernel with its backward. To check it:\n")
+    show(f"    kverify run {file}")
+    return 0

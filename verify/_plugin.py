@@ -1,56 +1,43 @@
 """The pytest plugin. It imports neither torch nor Triton, and costs nothing where there are no checks."""
 
 import sys
-from collections.abc import Generator
-from dataclasses import asdict
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import pytest
 
 from kverify._describe.deferring import deferring_errors
-from kverify._names import DEVICE_NAMES, PROFILE_NAMES
-from kverify._run.options import Options, make_options, validate_report_folder
-from kverify._run.recorder import Recorder
+from kverify._run.crew import Crew
+from kverify._run.flags import add_flags, given_flags
+from kverify._run.item import CheckItem
+from kverify._run.plan import PLAN, Plan, make_plan
+from kverify._run.project import read_settings
+from kverify._run.recorder import RECORDER, Recorder
+from kverify._run.shards import of_other_shards
 from kverify.errors import UsageError
-
-OPTIONS = pytest.StashKey[Options]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("kverify", "kverify: checks of Triton kernels").addoption
-    add("--kverify-profile", choices=PROFILE_NAMES, default="default", help="how hard each sweep tries")
-    add(
-        "--kverify-dtype",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="sweep only this dtype (repeatable)",
-    )
-    add("--kverify-device", choices=DEVICE_NAMES, help="default: cuda where there is one, else cpu")
-    add("--kverify-seed", type=int, metavar="N", help="make the run deterministic")
-    add("--kverify-report", metavar="DIR", help="write report.json there")
+    add_flags(parser.getgroup("kverify", "kverify: checks of Triton kernels").addoption, "kverify-")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "kverify: a check of a kernel against its reference")
     if worker := getattr(config, "workerinput", None):
-        config.stash[OPTIONS] = Options(**worker["kverify"])
+        config.stash[PLAN] = Plan.from_controller(worker["kverify"])
         return
-    given = config.option
-    try:
-        options = make_options(
-            given.kverify_profile, tuple(given.kverify_dtype), given.kverify_device, given.kverify_seed
-        )
-        validate_report_folder(given.kverify_report)
-    except UsageError as error:
-        raise pytest.UsageError(f"kverify: {error}") from None
-    config.stash[OPTIONS] = options
-    config.pluginmanager.register(Recorder(config, options), "kverify-recorder")
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_configure_node(node: Any) -> None:
-    node.workerinput["kverify"] = asdict(node.config.stash[OPTIONS])  # so that all workers have one seed
+    if RECORDER not in config.stash:  # `kverify run` brings its own
+        given = given_flags(config.option, "kverify_")
+        if config.args_source is pytest.Config.ArgsSource.ARGS:
+            given["targets"] = config.args
+        try:
+            config.stash[RECORDER] = Recorder(make_plan(read_settings(config.rootpath), given))
+        except UsageError as error:
+            raise pytest.UsageError(f"kverify: {error}") from None
+    recorder = config.stash[RECORDER]
+    config.stash[PLAN] = recorder.plan
+    config.pluginmanager.register(recorder, "kverify-recorder")
+    config.pluginmanager.register(Crew(recorder), "kverify-crew")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -68,9 +55,26 @@ def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str
     return collect(collector, name, obj)
 
 
+@pytest.hookimpl(trylast=True)  # after -k, so that the shards stay even
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if (shard := config.stash[PLAN].shard) and (others := set(of_other_shards(items, shard))):
+        config.hook.pytest_deselected(items=list(others))
+        items[:] = [item for item in items if item not in others]
+
+
+def pytest_deselected(items: Sequence[pytest.Item]) -> None:
+    """A baseline must not miss these."""
+    if checks := [item for item in items if isinstance(item, CheckItem)]:
+        config, keys = checks[0].config, [(item.check, item.dtype) for item in checks]
+        if (output := getattr(config, "workeroutput", None)) is not None:
+            output.setdefault("kverify_deselected", []).extend(keys)
+        else:
+            config.stash[RECORDER].deselected.update(keys)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
-    if (entry := getattr(item, "kverify", None)) is not None:
-        report.kverify = dict(entry)  # xdist sends a report's attributes along
+    if isinstance(item, CheckItem):
+        report.kverify = dict(item.kverify)  # xdist sends a report's attributes along
     return report

@@ -3,6 +3,8 @@
 import dis
 from types import TracebackType
 
+import torch
+
 from kverify._findings import is_machinery
 
 _TORCH_ASSERTIONS = ("_check", "_assert")
@@ -10,6 +12,8 @@ _TORCH_ASSERTIONS = ("_check", "_assert")
 
 def is_own_raise(error: BaseException) -> bool:
     """Whether the user's code raised this on purpose, by `raise`, `assert` or `torch._check`."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return False
     steps: list[TracebackType] = []
     step = error.__traceback__
     while step is not None:

@@ -6,6 +6,7 @@ from types import TracebackType
 from rich.console import Console
 from rich.text import Text
 
+from kverify._isolate.accidents import Step
 from kverify._report.results import CheckResult, title_of
 from kverify._report.words import STYLES, counts, printable
 
@@ -33,8 +34,8 @@ class Progress:
         self._running.append(title_of(name, dtype))
         self._show_running()
 
-    def running(self, title: str, doing: str, case: str) -> None:
-        line = self._line(f"{title}: {doing}")
+    def running(self, step: Step) -> None:
+        line = self._line(f"{title_of(step.name, step.dtype)}: {step.doing or 'starting'}")
         if self._status:
             self._status.update(line)
         elif time.monotonic() - self._last > _HEARTBEAT:

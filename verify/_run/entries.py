@@ -39,6 +39,11 @@ class Entry:
             return isinstance(self.check._description, Exception)
         return not isinstance(self.check, pytest.skip.Exception)
 
+    @property
+    def hides_checks(self) -> bool:
+        """Whether it stands for a target that is broken, and may hold any number of checks."""
+        return self.is_broken and not self.is_check
+
     def dtypes(self, options: Options) -> list[str]:
         if isinstance(self.check, Check):
             return self.check._dtypes(options)

@@ -6,7 +6,9 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -25,6 +27,10 @@ _NOT_TARGETS = ("setup.py", "conftest.py", "__main__.py", "noxfile.py")
 # A folder may hold scripts too, which must not be run. So a file is imported only if it may hold a check.
 _SIGN_OF_A_CHECK = re.compile(
     rb"kverify|\bkv\.(check|implements)|@[\w.]*implements\b|(=\s*|_)check(s_in)?\(|^\s*test_\w+\s*=", re.M
+)
+# Entered with the file or the module's name, so that a supervisor learns which import it is that crashes.
+AROUND_IMPORT: ContextVar[Callable[[str], AbstractContextManager[object]]] = ContextVar(
+    "around_import", default=nullcontext
 )
 
 
@@ -100,7 +106,7 @@ def _load_file(file: Path) -> Loaded:
 
 def _guarded_import(source: Path | str) -> ModuleType | BaseException:
     try:
-        with deferring_errors(), importing():
+        with AROUND_IMPORT.get()(str(source)), deferring_errors(), importing():
             return import_file(source) if isinstance(source, Path) else importlib.import_module(source)
     except (Exception, SystemExit, pytest.skip.Exception, pytest.fail.Exception) as error:
         return error

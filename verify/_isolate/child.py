@@ -1,0 +1,104 @@
+"""The process in which checks run. It does one job after another, until its supervisor hangs up."""
+
+import faulthandler
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from kverify._dtypes import dtype_name
+from kverify._isolate.messages import Answer, Debugging, Importing, Job, Listed
+from kverify._isolate.steps import context_error, run_in_steps
+from kverify._run.entries import Entry
+from kverify._run.modules import AROUND_IMPORT, load
+from kverify._run.options import choose_device
+from kverify._run.targets import find_check, find_checks
+from kverify._sweep.case import decode
+from kverify.errors import UsageError
+
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory")
+
+
+def serve(pipe: int, trace: int) -> None:
+    os.set_inheritable(pipe, False)
+    faulthandler.enable(trace)
+    faulthandler.register(signal.SIGTERM, trace, chain=True)
+    supervisor = Connection(pipe)
+    _announce_breakpoints(supervisor)
+    while True:
+        try:
+            job = supervisor.recv()
+        except EOFError:
+            return
+        try:
+            answer = _carry_out(job, supervisor)
+        except UsageError as error:
+            answer = Answer(refusal=str(error))
+        except KeyboardInterrupt:
+            signal.raise_signal(signal.SIGINT)
+            raise
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        supervisor.send(answer)
+
+
+def _carry_out(job: Job, supervisor: Connection) -> Answer:
+    case = None if job.case is None else decode(job.case)
+    AROUND_IMPORT.set(_Imports(job, supervisor).around)
+    for conftest in job.conftests:
+        list(load(Path(conftest)))
+    if job.name is None:
+        entries = _entries(job.targets).values()
+        choose_device(job.options.device)
+        return Answer(tuple(Listed(e.name, tuple(e.dtypes(job.options)), e.hides_checks) for e in entries))
+    entry = _entries(job.targets).get(job.name) if job.targets else find_check(job.name)
+    if entry is None:
+        raise UsageError(f"{job.name} is gone now that its file has been imported again.")
+    dtype = job.dtype if case is None else dtype_name(case.dtype)
+    result = run_in_steps(entry, dtype, job.options, supervisor.send, case)
+    # On a GPU a stray write may have hit anything, and what used up the memory may still hold it.
+    strayed = result.device == "cuda" and any(p.kind in ("memory", "crash") for p in result.problems)
+    return Answer(
+        result=result, is_spoilt=bool(strayed or _OUT_OF_MEMORY.search(result.message) or context_error())
+    )
+
+
+@cache
+def _entries(targets: tuple[str, ...]) -> dict[str, Entry]:
+    return {entry.name: entry for entry in find_checks(targets)}
+
+
+class _Imports:
+    """Tells the supervisor which module to blame, and leaves out those that it has blamed."""
+
+    def __init__(self, job: Job, supervisor: Connection) -> None:
+        self._fatal, self._supervisor = job.fatal, supervisor
+        self._current: str | None = None
+
+    @contextmanager
+    def around(self, source: str) -> Iterator[None]:
+        if source in self._fatal:
+            raise ImportError(self._fatal[source])
+        outer, self._current = self._current, source
+        self._supervisor.send(Importing(source))
+        try:
+            yield
+        finally:
+            self._current = outer
+            self._supervisor.send(Importing(outer))
+
+
+def _announce_breakpoints(supervisor: Connection) -> None:
+    """Wrapping `sys.breakpointhook` would make the debugger stop in the wrapper."""
+
+    def audit(event: str, arguments: object) -> None:
+        if event == "pdb.Pdb":
+            supervisor.send(Debugging())
+
+    sys.addaudithook(audit)

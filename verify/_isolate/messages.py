@@ -1,0 +1,45 @@
+"""What the supervisor and its child say to each other. Imports no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from kverify._report.results import CheckResult
+from kverify._run.options import Options
+
+
+@dataclass(frozen=True)
+class Job:
+    """Run the check `name`, or with no name list the checks. Without targets, the name says where it is."""
+
+    options: Options
+    targets: tuple[str, ...] = ()
+    name: str | None = None
+    dtype: str = ""
+    case: str | None = None  # to replay
+    conftests: tuple[str, ...] = ()  # files to import first
+    fatal: Mapping[str, str] = field(default_factory=dict)  # modules not to import again, and why
+
+
+@dataclass(frozen=True)
+class Importing:
+    source: str | None  # None once the imports are over
+
+
+@dataclass(frozen=True)
+class Debugging:
+    """The case has stopped at a breakpoint, so its time does not count."""
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    dtypes: tuple[str, ...]
+    hides_checks: bool
+
+
+@dataclass(frozen=True)
+class Answer:
+    listed: tuple[Listed, ...] = ()
+    result: CheckResult | None = None
+    refusal: str | None = None  # the message of a UsageError
+    is_spoilt: bool = False  # whether a further check in this process could go wrong for it

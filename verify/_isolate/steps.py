@@ -1,0 +1,76 @@
+"""Runs a check, telling of each case before it starts and looking at the CUDA context after it."""
+
+import re
+import shlex
+import time
+from dataclasses import replace
+
+import torch
+
+from kverify._check import Check
+from kverify._describe.description import Description
+from kverify._describe.shapes import NoSuchShape
+from kverify._isolate.accidents import Listener, Step, ruined
+from kverify._report.results import CheckResult
+from kverify._run.entries import Entry
+from kverify._run.options import Options, choose_device
+from kverify._sweep.case import Case, decode
+from kverify._sweep.inputs import argument_shapes
+
+
+class _Ruined(BaseException):
+    """No `except Exception` in the runner may take this for the outcome of a case."""
+
+
+def context_error() -> str | None:
+    """After an illegal access, every CUDA call fails until the process ends."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
+def run_in_steps(
+    entry: Entry, dtype: str, options: Options, listener: Listener, case: Case | None = None
+) -> CheckResult:
+    step, started = Step(entry.name, dtype, choose_device(options.device)), time.perf_counter()
+    device = f" --device {options.device}" if options.device else ""
+
+    def before_case(title: str, doing: str, text: str) -> None:
+        nonlocal step
+        if error := context_error():
+            raise _Ruined(error)
+        counted = re.fullmatch(r"(\d+) cases?", doing)
+        step = replace(
+            step,
+            doing=doing,
+            compared=int(counted[1]) if counted else step.compared,
+            seconds=round(time.perf_counter() - started, 2),
+            case=text,
+            described=_described(entry, decode(text)),
+            replay=f"kverify replay {shlex.quote(entry.name)} {text}{device}",
+        )
+        listener(step)
+
+    listener(step)
+    try:
+        result = entry.run(dtype, options, before_case, case)
+    except _Ruined as error:
+        return ruined(step, str(error))
+    return ruined(step, late) if (late := context_error()) else result
+
+
+def _described(entry: Entry, case: Case) -> str | None:
+    """Without building its tensors, which may be the very thing that fails."""
+    if not isinstance(entry.check, Check) or not isinstance(entry.check._description, Description):
+        return None
+    try:
+        shapes = argument_shapes(entry.check._description, case)
+    except NoSuchShape:
+        return None
+    parts = [", ".join(f"{name} {shape}" for name, shape in shapes.items())]
+    parts += [f"{name} {layout}" for name, layout in case.layouts.items()]
+    parts += [f"{name} with {pattern!r} values" for name, pattern in case.values.items()]
+    return "; ".join(parts)

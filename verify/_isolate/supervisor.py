@@ -1,0 +1,81 @@
+"""Runs checks in a child process, and replaces it when it dies, hangs or is spoilt. Imports no torch."""
+
+import signal
+from collections.abc import Mapping
+from dataclasses import replace
+
+from kverify._isolate.accidents import Listener, Step, died, ending, hung
+from kverify._isolate.messages import Answer, Debugging, Importing, Job, Listed
+from kverify._isolate.process import Gone, Process, Silent
+from kverify._report.results import CheckResult
+from kverify._run.flags import DEFAULT_TIMEOUT
+from kverify.errors import UsageError
+
+
+class Supervisor:
+    def __init__(
+        self, timeout: float, environment: Mapping[str, str] | None = None, stdout: int | None = None
+    ) -> None:
+        self._timeout, self._environment, self._stdout = timeout, environment or {}, stdout
+        self._patience = timeout and max(timeout, DEFAULT_TIMEOUT)  # for an import
+        self._process: Process | None = None
+        self._fatal: dict[str, str] = {}
+
+    def listing(self, job: Job) -> tuple[Listed, ...]:
+        return self._ask(job, lambda step: None).listed
+
+    def run(self, job: Job, listener: Listener = lambda step: None) -> CheckResult:
+        result = self._ask(job, listener).result
+        assert result is not None, "a job with a name has a result"
+        return result
+
+    def close(self, *, gently: bool = True) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.close(gently=gently)
+
+    def _ask(self, job: Job, listener: Listener) -> Answer:
+        answer = None
+        while answer is None:
+            if self._process is None or self._process.code is not None:
+                self.close()
+                self._process = Process(self._environment, self._stdout)
+            try:
+                self._process.send(replace(job, fatal=self._fatal))
+                answer = self._follow(self._process, listener)
+            finally:
+                if answer is None or answer.is_spoilt:
+                    self.close(gently=False)
+        if answer.refusal is not None:
+            raise UsageError(answer.refusal)
+        return answer
+
+    def _follow(self, process: Process, listener: Listener) -> Answer | None:
+        """None if an import brought the process down. The next one leaves that module out."""
+        step, importing, limit = None, None, self._patience
+        try:
+            while not isinstance(message := process.receive(limit), Answer):
+                match message:
+                    case Step():
+                        step, limit = message, self._timeout
+                        listener(step)
+                    case Importing(source):
+                        importing = source
+                    case Debugging():
+                        limit = 0
+            return message
+        except Silent:
+            if step is not None:
+                return Answer(result=hung(step, limit, process.last_place()), is_spoilt=True)
+            fate = f"hung for {limit:g} s"
+        except Gone:
+            if process.code == -signal.SIGINT:
+                raise KeyboardInterrupt from None
+            if step is not None:
+                return Answer(result=died(step, process.code, process.last_place()), is_spoilt=True)
+            fate = ending(process.code)
+        place = f" at {place}" if (place := process.last_place()) else ""
+        if importing is None:
+            raise UsageError(f"the process that runs the checks {fate}{place}, before it came to any.")
+        self._fatal[importing] = f"the process {fate}{place}"
+        return None
