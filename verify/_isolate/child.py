@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from multiprocessing.connection import Connection
@@ -21,6 +21,7 @@ from kverify._run.targets import find_check, find_checks
 from kverify._sweep.case import decode
 from kverify.errors import UsageError
 
+Tell = Callable[[object], None]
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory")
 
 
@@ -36,21 +37,28 @@ def serve(pipe: int, trace: int) -> None:
         except EOFError:
             return
         try:
-            answer = _carry_out(job, supervisor)
-        except UsageError as error:
-            answer = Answer(refusal=str(error))
+            reply = answer(job, supervisor.send)
         except KeyboardInterrupt:
             signal.raise_signal(signal.SIGINT)
             raise
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()
-        supervisor.send(answer)
+        supervisor.send(reply)
 
 
-def _carry_out(job: Job, supervisor: Connection) -> Answer:
+def answer(job: Job, tell: Tell) -> Answer:
+    token = AROUND_IMPORT.set(_Imports(job, tell).around)
+    try:
+        return _carry_out(job, tell)
+    except UsageError as error:
+        return Answer(refusal=str(error))
+    finally:
+        AROUND_IMPORT.reset(token)
+
+
+def _carry_out(job: Job, tell: Tell) -> Answer:
     case = None if job.case is None else decode(job.case)
-    AROUND_IMPORT.set(_Imports(job, supervisor).around)
     for conftest in job.conftests:
         list(load(Path(conftest)))
     if job.name is None:
@@ -61,7 +69,7 @@ def _carry_out(job: Job, supervisor: Connection) -> Answer:
     if entry is None:
         raise UsageError(f"{job.name} is gone now that its file has been imported again.")
     dtype = job.dtype if case is None else dtype_name(case.dtype)
-    result = run_in_steps(entry, dtype, job.options, supervisor.send, case)
+    result = run_in_steps(entry, dtype, job.options, tell, case)
     # On a GPU a stray write may have hit anything, and what used up the memory may still hold it.
     strayed = result.device == "cuda" and any(p.kind in ("memory", "crash") for p in result.problems)
     return Answer(
@@ -77,8 +85,8 @@ def _entries(targets: tuple[str, ...]) -> dict[str, Entry]:
 class _Imports:
     """Tells the supervisor which module to blame, and leaves out those that it has blamed."""
 
-    def __init__(self, job: Job, supervisor: Connection) -> None:
-        self._fatal, self._supervisor = job.fatal, supervisor
+    def __init__(self, job: Job, tell: Tell) -> None:
+        self._fatal, self._tell = job.fatal, tell
         self._current: str | None = None
 
     @contextmanager
@@ -86,12 +94,12 @@ class _Imports:
         if source in self._fatal:
             raise ImportError(self._fatal[source])
         outer, self._current = self._current, source
-        self._supervisor.send(Importing(source))
+        self._tell(Importing(source))
         try:
             yield
         finally:
             self._current = outer
-            self._supervisor.send(Importing(outer))
+            self._tell(Importing(outer))
 
 
 def _announce_breakpoints(supervisor: Connection) -> None:

@@ -11,13 +11,15 @@ from kverify._describe.deferring import DEFERRING
 from kverify._origin import module_path, origin_of
 from kverify._run.entries import Checks, Entry, entries_of
 from kverify._run.modules import Loaded, Target, is_module, load, load_module
+from kverify._run.project import read_settings, targets_of
 from kverify.errors import UsageError
 
 
-def checks_in(target: Target) -> Checks:
+def checks_in(target: Target | None = None) -> Checks:
     """Every check and `implements` kernel in a file, a folder or a module, for pytest to collect.
 
-    A relative path is looked for in the working directory, and then beside the calling file.
+    A relative path is looked for in the working directory, and then beside the calling file. With no
+    target, it takes the `targets` under [tool.kverify] in the pyproject.toml above that file.
     """
     __tracebackhide__ = True
     origin = origin_of(sys._getframe(1))
@@ -25,11 +27,12 @@ def checks_in(target: Target) -> Checks:
         beside = Path(origin.filename).parent / target
         target = beside if beside.exists() else target
     try:
-        return Checks(tuple(find_checks([target])))
+        folder = Path(origin.filename).absolute().parent
+        return Checks(tuple(find_checks(targets_of(read_settings(folder)) if target is None else [target])))
     except UsageError as error:
         if not DEFERRING.get():
             raise UsageError(*error.args) from None
-        return Checks((Entry(f"{_shown(target)}::target", error),))
+        return Checks((Entry(f"{origin.path() if target is None else _shown(target)}::target", error),))
 
 
 def find_checks(targets: Sequence[Target]) -> list[Entry]:
