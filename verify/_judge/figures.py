@@ -6,7 +6,7 @@ import torch
 
 from kverify._dtypes import ulp
 from kverify._judge.scores import Score, norm
-from kverify._report.results import RELATIVE_FLOOR, Figures
+from kverify._report.results import RELATIVE_FLOOR, ULP_EDGES, Figures
 
 
 def measure(
@@ -39,5 +39,12 @@ def measure(
         norm_rel=norm(error) / divisor,
         tolerance=score.norm_tolerance / divisor,
         tolerance_used=score.used,
+        ulp_histogram=ulp_histogram(ulps),
         **{name: float(value) for name, value in figures.items()},
     )
+
+
+def ulp_histogram(ulps: torch.Tensor) -> tuple[int, ...]:
+    """Always of one length, so that those of slices and of cases add up."""
+    bins = torch.bucketize(ulps, ulps.new_tensor(ULP_EDGES), out_int32=True)
+    return tuple(torch.bincount(bins, minlength=len(ULP_EDGES) + 1).tolist())

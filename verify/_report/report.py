@@ -3,13 +3,15 @@
 import json
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from kverify._report.results import RELATIVE_FLOOR, CheckResult
+from kverify._report.results import RELATIVE_FLOOR, ULP_EDGES, CheckResult, Shard
 from kverify._report.terminal import render_text
+from kverify._report.words import dtype_order
 
 FORMAT = 1
 
@@ -24,9 +26,15 @@ class Report:
         profile: str | None = None,
         seed: int | None = None,
         partial: bool = False,
+        shard: Shard | None = None,
+        merged: Sequence[Shard] = (),
+        versions: Mapping[str, str | None] | None = None,
     ) -> None:
-        self._results = tuple(results)
+        # One order, so that the report is the same however the work was split.
+        self._results = sorted(results, key=lambda result: (result.name, dtype_order(result.dtype)))
         self._profile, self._seed, self._partial = profile, seed, partial
+        self._shard, self._merged = shard, merged
+        self._versions = _installed() if versions is None else versions
 
     @property
     def passed(self) -> bool:
@@ -36,29 +44,52 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of report.json."""
+        return self._head() | {"checks": [result.to_json() for result in self._results]}
+
+    def write(self, folder: str | os.PathLike[str], *, html: bool = True) -> None:
+        """Write report.json and report.html into `folder`. An earlier file stays whole until the new one is.
+
+        Without `html`, an earlier report.html is removed, since it tells of another run.
+        """
+        page = Path(folder, "report.html")
+        page.parent.mkdir(parents=True, exist_ok=True)
+        checks = ",\n".join(result.json_text for result in self._results)
+        _replace(page.with_suffix(".json"), f'{json.dumps(self._head())[:-1]}, "checks": [\n{checks}\n]}}\n')
+        if html:
+            from kverify._report.page import render_page
+
+            _replace(page, render_page(self))
+        else:
+            page.unlink(missing_ok=True)
+
+    def _head(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
             "profile": self._profile,
             "seed": self._seed,
             "partial": self._partial,
+            "shard": self._shard and list(self._shard),
+            "merged_shards": [list(shard) for shard in self._merged],
             "relative_floor": RELATIVE_FLOOR,
-            "versions": _versions(),
-            "checks": [result.to_json() for result in self._results],
+            "ulp_edges": list(ULP_EDGES),
+            "versions": dict(self._versions),
         }
 
-    def write(self, folder: str | os.PathLike[str]) -> None:
-        """Write report.json into `folder`. An earlier one stays whole until the new one is."""
-        path = Path(folder, "report.json")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_text(json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n", encoding="utf-8")
-        draft.replace(path)
+    def _facts(self) -> dict[str, Any]:
+        """What the last line of a report says of the run."""
+        return {
+            "profile": self._profile,
+            "seed": self._seed,
+            "partial": self._partial,
+            "shard": self._shard,
+            "merged": self._merged,
+        }
 
     def __bool__(self) -> bool:
         return self.passed  # so that `assert kv.compare(...)` is no check that cannot fail
 
     def __str__(self) -> str:
-        return render_text(self._results, profile=self._profile, seed=self._seed, partial=self._partial)
+        return render_text(self._results, **self._facts())
 
     __repr__ = __str__
 
@@ -71,7 +102,17 @@ def exit_status(results: Sequence[CheckResult], partial: bool = False) -> int:
     return 0 if has_verdicts and not partial else 2
 
 
-def _versions() -> dict[str, str | None]:
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@cache
+def _installed() -> Mapping[str, str | None]:
     def version(package: str) -> str | None:
         try:
             return metadata.version(package)

@@ -1,42 +1,67 @@
-"""The results of checks, as plain data."""
+"""The results of checks, as plain data. docs/report-format.md says what each field means."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
+from kverify._report.plain import from_plain, to_plain
+
 Status = Literal["passed", "failed", "xfailed", "skipped", "error"]
+Shard = tuple[int, int]  # I of N, from 1
 RELATIVE_FLOOR = 0.01  # of a tensor's rms value: the least that a relative error is divided by
+ULP_EDGES = tuple(2.0**power for power in range(-1, 11))  # each ends a bin, and one more bin takes the rest
+HEAT_EDGES = (0.25, 1, 4, 16, 64, 256)  # in tolerances, likewise. One level more is for NaN and infinity.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Figures:
-    norm_rel: float
-    max_abs: float
-    mean_abs: float
-    max_rel: float
-    mean_rel: float
-    max_ulp: float
-    p99_ulp: float
-    p50_ulp: float
-    bias: float  # relative; negative is toward zero
-    magnitude: float
-    expected_magnitude: float
-    tolerance: float  # norm-relative
-    tolerance_used: float
-    loose_share: float  # of the elements, those whose tolerance exceeds their value
+    """NaN stands for a figure that is not finite, or that a stored report lacks."""
+
+    norm_rel: float = math.nan
+    max_abs: float = math.nan
+    mean_abs: float = math.nan
+    max_rel: float = math.nan
+    mean_rel: float = math.nan
+    max_ulp: float = math.nan
+    p99_ulp: float = math.nan
+    p50_ulp: float = math.nan
+    bias: float = math.nan  # relative; negative is toward zero
+    magnitude: float = math.nan
+    expected_magnitude: float = math.nan
+    tolerance: float = math.nan  # norm-relative
+    tolerance_used: float = math.nan
+    loose_share: float = math.nan  # of the elements, those whose tolerance exceeds their value
+    ulp_histogram: Sequence[int] = ()  # elements, in the bins of ULP_EDGES
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TensorResult(Figures):
     """Each figure is the worst over the cases, but `tolerance` goes with the worst `norm_rel`."""
 
     name: str
-    cases: int
-    median_norm_rel: float
-    median_tolerance: float
-    precision: str | None  # the tightest level that every case met
-    bound: str  # the loosest bound that a case was measured against
+    cases: int = 0
+    median_norm_rel: float = math.nan
+    median_tolerance: float = math.nan
+    precision: str | None = None  # the tightest level that every case met
+    bound: str = ""  # the loosest bound that a case was measured against
+    # By dim: size, norm_rel, tolerance and tolerance_used.
+    by_size: Mapping[str, Sequence[tuple[int, float, float, float]]] = field(default_factory=dict)
+    probes: Mapping[str, float] = field(default_factory=dict)  # norm_rel, in cases that every seed runs
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A picture of a tensor, with one digit for each cell."""
+
+    title: str
+    shape: tuple[int, int]  # of what it pictures, which may be larger than `rows`
+    rows: Sequence[str]
+    cell: tuple[int, int] = (1, 1)  # the elements that one cell stands for
+    axes: tuple[str, str] = ("", "")
+    caption: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,13 +72,14 @@ class Problem:
     tensor: str | None
     message: str
     case: str | None = None  # the replay string of its smallest case
+    heat_map: Grid | None = None
 
 
 @dataclass(frozen=True)
 class CheckResult:
     name: str
     dtype: str
-    status: Status
+    status: str  # a `Status`, or whatever a stored report has
     cases: int = 0
     tensors: Sequence[TensorResult] = ()
     problems: Sequence[Problem] = ()
@@ -66,6 +92,10 @@ class CheckResult:
     unreached_configs: Sequence[str] = ()
     device: str = ""
     seconds: float = 0.0
+    gpu: str | None = None
+    # Compared cases, as in coverage["layouts"]["x"]["transposed"].
+    coverage: Mapping[str, Mapping[str, Mapping[str, int]]] = field(default_factory=dict)
+    pictures: Sequence[Grid] = ()
 
     @property
     def title(self) -> str:
@@ -76,37 +106,45 @@ class CheckResult:
         return "\n\n".join(problem.message for problem in self.problems)
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(self)
-        data["tensors"] = [
-            {"name": tensor["name"]} | {key: _finite(value) for key, value in tensor.items()}
-            for tensor in data["tensors"]
-        ]
-        problems = list(data.pop("problems"))
+        data: dict[str, Any] = to_plain(self)
+        data["tensors"] = [{"name": tensor["name"]} | tensor for tensor in data["tensors"]]
+        problems = data.pop("problems")
         data["failure"] = {"message": self.message, "findings": problems} if problems else None
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in data.items()}
+        return data
+
+    @cached_property
+    def json_text(self) -> str:
+        """Kept, because a run writes its whole report again after each check."""
+        return json.dumps(self.to_json(), allow_nan=False)
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "CheckResult":
-        """The reverse of `to_json`. A figure that was not finite comes back as NaN."""
-        numbers = {item.name for item in fields(TensorResult) if item.type is float}
-        tensors: list[dict[str, Any]] = [
-            {key: math.nan if value is None and key in numbers else value for key, value in tensor.items()}
-            for tensor in data["tensors"]
-        ]
-        nested: dict[str, Any] = {
-            "tensors": [TensorResult(**tensor) for tensor in tensors],
-            "problems": [Problem(**item) for item in (data["failure"] or {}).get("findings", ())],
-            "known_faults": [Problem(**item) for item in data["known_faults"]],
-        }
-        return cls(**{key: value for key, value in data.items() if key != "failure"} | nested)
+    def from_json(cls, data: Any) -> "CheckResult":
+        """The reverse of `to_json`. Raises `Misshapen`."""
+        if isinstance(data, dict):
+            failure: _Failure | None = from_plain(_Stored, data).failure
+            told = [Problem("failure", None, failure.message)] if failure else []
+            data = data | {"problems": to_plain((failure and failure.findings) or told)}
+        return from_plain(cls, data)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    message: str
+    findings: Sequence[Problem] = ()
+
+
+@dataclass(frozen=True)
+class _Stored:
+    failure: _Failure | None = None
 
 
 def title_of(name: str, dtype: str) -> str:
     return f"{name.split('::', 1)[-1]} [{dtype}]"
 
 
-def _finite(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def severity(value: float) -> float:
+    """For comparing figures: one that is not finite is the worst."""
+    return math.inf if math.isnan(value) else abs(value)
 
 
 def paragraph(headline: str, details: Sequence[tuple[str, str]]) -> str:

@@ -1,19 +1,28 @@
 """The report as text. Users' names and messages are never read as markup."""
 
 import io
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from kverify._report.results import CheckResult
+from kverify._report.results import CheckResult, Shard
 from kverify._report.table import LEGEND, tables
-from kverify._report.words import STYLES, counts, plural, printable, short_dtype
+from kverify._report.words import (
+    STYLES,
+    counts,
+    one_line,
+    printable,
+    run_facts,
+    short_dtype,
+    unreached,
+    verdicts,
+)
 
 _UNWRAPPED = 10_000  # columns: the tables fit themselves to the width, and a command must stay in one piece
 _LINES = 8  # of notes under a check; report.json has them all
+_TENSORS = 16  # rows for one dtype, as a module may have a hundred
 
 
 def _labelled(label: str, by_dtype: Mapping[str, Sequence[str]], limit: int | None = None) -> Iterator[Text]:
@@ -27,22 +36,23 @@ def _labelled(label: str, by_dtype: Mapping[str, Sequence[str]], limit: int | No
         yield Text(f"  {label:<10}and {len(lines) - limit} more", "dim")
 
 
-def _unreached(results: Sequence[CheckResult]) -> list[str]:
-    """A branch for one dtype is no gap, so this is only what no dtype reached."""
-    swept = [result for result in results if result.status in ("passed", "xfailed")]
-    gaps = [[*result.unreached_lines, *result.unreached_configs] for result in swept]
-    return [line for line in gaps[0] if all(line in each for each in gaps)] if gaps else []
-
-
-def _check(results: Sequence[CheckResult], width: int) -> Iterator[RenderableType]:
-    yield Text(printable(results[0].name), "bold")
+def _check(results: Sequence[CheckResult], width: int, every_tensor: bool) -> Iterator[RenderableType]:
+    yield Text(one_line(results[0].name), "bold")
     for result in results:
-        status = (f"{result.status:<8}", STYLES.get(result.status, ""))
-        yield Text.assemble(f"  {short_dtype(result.dtype):<5}", status, counts(result))
-    yield from tables(results, width)
+        dtype, status = one_line(short_dtype(result.dtype)), one_line(result.status)
+        yield Text.assemble(
+            f"  {dtype:<4} ", (f"{status:<7} ", STYLES.get(status, "")), one_line(counts(result))
+        )
+    most = max(len(result.tensors) for result in results)
+    yield from tables(results, width, most if every_tensor else _TENSORS)
+    if most > _TENSORS and not every_tensor:
+        said = (
+            f"  these {_TENSORS} of {most} tensors use most of their tolerance; `kverify report` prints all"
+        )
+        yield Text(said, "dim")
     yield from _labelled("declared", {result.dtype: result.declared for result in results})
     yield from _labelled("note", {result.dtype: result.notes for result in results}, _LINES)
-    yield from _labelled("unreached", {"": _unreached(results)}, _LINES)
+    yield from _labelled("unreached", {"": unreached(results)}, _LINES)
     yield Text()
 
 
@@ -62,24 +72,10 @@ def _paragraphs(results: Sequence[CheckResult], failures: bool) -> Iterator[Text
             yield Text.assemble((headline, STYLES.get(status, "")), newline, body, "\n")
 
 
-def _summary(results: Sequence[CheckResult], profile: str | None, seed: int | None, partial: bool) -> Text:
-    tally: Counter[str] = Counter(result.status for result in results)
-    verdicts = [
-        Text(plural(tally[status], status) if status == "error" else f"{tally[status]} {status}", style)
-        for status, style in STYLES.items()
-        if status in tally
-    ]
-    facts = [f"{plural(sum(result.cases for result in results), 'case')} compared"]
-    if devices := sorted({result.device for result in results if result.device}):
-        facts[0] += f" on {', '.join(devices)}"
-    if profile is not None:
-        facts.append(f"profile {profile}")
-    if seed is not None:
-        facts.append(f"seed {seed}")
-    if partial:
-        facts.append("not every check ran, so this report is partial")
-    opening = Text(", ").join(verdicts) if verdicts else "no checks ran"
-    return Text.assemble("kverify: ", opening, "; " + "; ".join(facts))
+def _summary(results: Sequence[CheckResult], facts: Sequence[str]) -> Text:
+    found = [Text(one_line(text), STYLES.get(status, "")) for status, text in verdicts(results).items()]
+    opening = Text(", ").join(found) if found else "no checks ran"
+    return Text.assemble("kverify: ", opening, one_line("; " + "; ".join(facts)))
 
 
 def render_text(
@@ -88,16 +84,19 @@ def render_text(
     profile: str | None = None,
     seed: int | None = None,
     partial: bool = False,
+    shard: Shard | None = None,
+    merged: Sequence[Shard] = (),
+    every_tensor: bool = False,
     failures: bool = True,
     width: int = 100,
     colour: bool = False,
 ) -> str:
     checks = [list(group) for _, group in groupby(results, lambda result: result.name)]
-    parts = [part for check in checks for part in _check(check, width)]
+    parts = [part for check in checks for part in _check(check, width, every_tensor)]
     if any(result.tensors for result in results):
         parts.append(Text(LEGEND, "dim"))
     parts += [paragraph for check in checks for paragraph in _paragraphs(check, failures)]
-    parts.append(_summary(results, profile, seed, partial))
+    parts.append(_summary(results, run_facts(results, profile, seed, partial, shard, merged)))
     console = Console(
         file=(out := io.StringIO()),
         width=_UNWRAPPED,

@@ -12,9 +12,12 @@ from kverify._dtypes import dtype_name
 from kverify._findings import Finding
 from kverify._names import UPSTREAM, covers
 from kverify._report.results import CheckResult, Problem, Status, paragraph
+from kverify._run.census import Census
 from kverify._run.known import KnownFaults, excuse
+from kverify._run.pictures import Pictures
 from kverify._run.tally import Tally
 from kverify._run.trial import Verdict
+from kverify._sweep.case import Outcome
 from kverify._sweep.inputs import Inputs
 
 
@@ -29,15 +32,20 @@ class Sighting:
 class Ledger:
     def __init__(self, name: str, dtype: torch.dtype, pair: Pair, device: str) -> None:
         self.pair, self.device = pair, device
-        self.blank = CheckResult(name, dtype_name(dtype), "error", device=device)
+        gpu = torch.cuda.get_device_name() if device == "cuda" else None
+        self.blank = CheckResult(name, dtype_name(dtype), "error", device=device, gpu=gpu)
         self.title = self.blank.title
         self.tally, self.known = Tally(), KnownFaults(pair)
+        self.census, self.pictures = Census(), Pictures(pair)
         self.sightings: dict[object, Sighting] = {}
         self.started = time.perf_counter()
 
     def enter(self, inputs: Inputs, verdict: Verdict) -> bool:
         """Returns whether the verdict ends the sweep."""
-        self.tally.add(verdict)
+        self.tally.add(inputs.case, verdict)
+        if verdict.outcome is Outcome.COMPARED:
+            self.census.add(inputs, verdict.upstream)
+            self.pictures.offer(inputs)
         applicable = self.known.applicable(inputs) if verdict.launches and verdict.refusal is None else []
         self.known.chances.update(applicable)
         ends = False
@@ -95,9 +103,11 @@ class Ledger:
             problems=[*problems, error] if error else problems,
             known_faults=known,
             not_compared=self.tally.not_compared(),
-            notes=[*notes, *self.tally.notes()],
+            notes=[*notes, *self.tally.notes(), *self.pictures.notes()],
             unreached_lines=self.tally.coverage.unreached_lines() * complete,
             unreached_configs=self.tally.coverage.unreached_configs() * complete,
+            coverage=self.census.counts(),
+            pictures=self.pictures.drawn(),
             seconds=round(time.perf_counter() - self.started, 2),
         )
 

@@ -1,30 +1,25 @@
 """Runs one check in one dtype: the sweep, then the shrinking of what failed."""
 
-import shlex
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from kverify._describe.description import Description
-from kverify._describe.pair import Pair
-from kverify._describe.shapes import NoSuchShape
 from kverify._report.results import CheckResult, Problem
 from kverify._run import explain
-from kverify._run.known import excuse
+from kverify._run.inquiry import Inquiry
 from kverify._run.ledger import Ledger, Sighting
 from kverify._run.options import Options, choose_device
-from kverify._run.trial import Verdict, run_trial
+from kverify._run.trial import run_trial
 from kverify._sweep.case import Case, Outcome, encode
 from kverify._sweep.inputs import Inputs, build_inputs
 from kverify._sweep.layouts import EXPANDED
 from kverify._sweep.memory import Memory
 from kverify._sweep.profiles import PROFILES, Budget
-from kverify._sweep.shrinking import shrink
 from kverify._sweep.space import Space
 from kverify._sweep.sweep import Sweep
 from kverify._sweep.variants import Tuned
-from kverify.errors import KverifyError
 
 Progress = Callable[[str, str, str], None]  # before each case: the title, what is done, the replay string
 _CHANCES = 8  # for a known fault to show, in a profile that covers no pairs
@@ -49,6 +44,7 @@ class Runner:
         self.ledger = Ledger(name, dtype, description.pair, self.device)
         self.memory = Memory(f"{name}[{dtype}]") if options.remember else None
         self.progress = progress or (lambda title, doing, case: None)
+        self.inquiry = Inquiry(self.space, self.ledger, options.device, self._narrowing)
         self.outputs: list[str] = []
         self.tuned: dict[frozenset[str], Tuned] = {}
         self.remembered = 0
@@ -84,7 +80,7 @@ class Runner:
         except Exception as raised:
             error = self._error(raised)
         error = error or self.ledger.nothing_compared()
-        result = self.ledger.result(lambda sighting: self._problem(sighting, "case"), error=error)
+        result = self.ledger.result(lambda sighting: self.inquiry.problem(sighting, "case"), error=error)
         return replace(result, declared=self.description.declarations())
 
     def attempt(self, case: Case, budget: Budget | None) -> Outcome:
@@ -107,6 +103,15 @@ class Runner:
             raise _Enough
         return verdict.outcome
 
+    def _narrowing(self, case: Case) -> None:
+        self.progress(self.ledger.title, "narrowing down a failure", encode(case))
+
+    def _shrunk(self, first: Sighting) -> Problem:
+        smallest = self.inquiry.smallest(first)
+        if self.memory and first.known is None:
+            self.memory.remember(smallest.inputs.case)
+        return self.inquiry.problem(smallest, "smallest case", first)
+
     def _error(self, error: Exception) -> Problem:
         case = explain.describe_case(self.current, {}) if self.current else None
         return explain.error_problem(self.ledger.title, error, case)
@@ -117,69 +122,8 @@ class Runner:
             return
         for case in self.memory.recall(self.space):
             self.remembered += 1
-            inputs, verdict = self._quietly(case) or (None, None)
+            inputs, verdict = self.inquiry.quietly(case) or (None, None)
             if inputs is None or verdict is None or not verdict.findings:
                 self.memory.forget(case)
             elif self.ledger.enter(inputs, verdict):
                 raise _Enough
-
-    def _quietly(self, case: Case, pair: Pair | None = None) -> tuple[Inputs, Verdict] | None:
-        """Try a case off the record. None if it cannot be carried out."""
-        self.progress(self.ledger.title, "narrowing down a failure", encode(case))
-        try:
-            inputs = build_inputs(self.description, case)
-            return inputs, run_trial(
-                pair or self.description.pair, inputs, self.device, not_fused=self.ledger.tally.judged
-            )
-        except (KverifyError, NoSuchShape, RuntimeError):
-            return None
-
-    def _shrunk(self, first: Sighting) -> Problem:
-        smallest = first
-
-        def fails(case: Case) -> bool:
-            nonlocal smallest
-            if (tried := self._quietly(case)) is not None:
-                inputs, verdict = tried
-                for finding in verdict.findings:
-                    if (
-                        finding.key == first.finding.key
-                        and excuse(finding, self.ledger.known.applicable(inputs)) == first.known
-                    ):
-                        smallest = Sighting(finding, inputs, verdict, first.known)
-                        return True
-            return False
-
-        case = shrink(self.space, first.inputs.case, fails)
-        if self.memory and first.known is None:
-            self.memory.remember(case)
-        return self._problem(smallest, "smallest case")
-
-    def _problem(self, sighting: Sighting, label: str) -> Problem:
-        finding, case = sighting.finding, sighting.inputs.case
-
-        def passes(other: Case = case, pair: Pair | None = None) -> bool:
-            _, verdict = self._quietly(other, pair) or (None, None)
-            return (
-                verdict is not None
-                and verdict.outcome is Outcome.COMPARED
-                and all(f.key != finding.key for f in verdict.findings)
-            )
-
-        remedies = [
-            *explain.looser_remedies(
-                self.description.pair, sighting.verdict, finding, lambda pair: passes(pair=pair)
-            ),
-            *explain.plainer_remedies(self.space, case, passes),
-        ]
-        device = f" --device {self.options.device}" if self.options.device else ""
-        replay = encode(case), f"kverify replay {shlex.quote(self.name)} {encode(case)}{device}"
-        return explain.problem(
-            self.ledger.title,
-            finding,
-            sighting.inputs,
-            sighting.verdict,
-            label=label,
-            remedies=remedies,
-            replay=replay,
-        )

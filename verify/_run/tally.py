@@ -1,16 +1,15 @@
 """Sums up the verdicts of one check."""
 
-import math
 import statistics
 from collections import Counter
-from dataclasses import fields
 
 from kverify._findings import Finding
 from kverify._judge.values import Judged
 from kverify._names import LEVELS
-from kverify._report.results import Figures, TensorResult
+from kverify._report.results import TensorResult
+from kverify._run.summing import summed
 from kverify._run.trial import Verdict
-from kverify._sweep.case import Outcome
+from kverify._sweep.case import Case, Outcome
 from kverify._triton import Coverage
 
 _NOT_COMPARED = {
@@ -25,18 +24,20 @@ class Tally:
     def __init__(self) -> None:
         self.outcomes: Counter[Outcome] = Counter()
         self.judged: dict[str, list[Judged]] = {}
+        self.cases: dict[str, list[Case]] = {}  # in step with `judged`
         self.not_fused: set[str] = set()
         self.refusals: Counter[str] = Counter()
         self.warnings: dict[str, None] = {}
         self.launches = 0
         self.coverage = Coverage()
 
-    def add(self, verdict: Verdict) -> None:
+    def add(self, case: Case, verdict: Verdict) -> None:
         self.outcomes[verdict.outcome] += 1
         for name in verdict.owed:
             self.judged.setdefault(name, [])
         for name, judged in verdict.tensors.items():
             self.judged[name].append(judged)
+            self.cases.setdefault(name, []).append(case)
             if judged.level not in LEVELS[:2]:
                 self.not_fused.add(name)
         if verdict.refusal is not None:
@@ -58,7 +59,7 @@ class Tally:
         }
 
     def tensors(self) -> list[TensorResult]:
-        return [_worst(name, judged) for name, judged in self.judged.items() if judged]
+        return [summed(name, self.cases[name], judged) for name, judged in self.judged.items() if judged]
 
     def notes(self) -> list[str]:
         notes = [f"warning: {warning}" for warning in list(self.warnings)[:5]]
@@ -98,23 +99,3 @@ class Tally:
             advice = "describe the op's domain, as in kv.Tensor('... D', sign=1), and check `dims`"
         details = (("cases", counted), ("likely cause", cause), ("what to do", advice))
         return Finding("weak", tensor, f"the check is too weak: {title}", details)
-
-
-def _size(value: float) -> float:
-    return math.inf if math.isnan(value) else abs(value)
-
-
-def _worst(name: str, judged: list[Judged]) -> TensorResult:
-    figures = [j.figures for j in judged]
-    worst = {item.name: max((getattr(f, item.name) for f in figures), key=_size) for item in fields(Figures)}
-    worst["tolerance"] = max(figures, key=lambda f: _size(f.norm_rel)).tolerance
-    order = [*LEVELS, "by hand", None]
-    return TensorResult(
-        **worst,
-        name=name,
-        cases=len(judged),
-        median_norm_rel=statistics.median(_size(f.norm_rel) for f in figures),
-        median_tolerance=statistics.median(_size(f.tolerance) for f in figures),
-        precision=max((j.level for j in judged), key=order.index),
-        bound=max((j.bound for j in judged), key=order.index),
-    )

@@ -1,0 +1,120 @@
+"""What wrong values have in common. Each pattern is a fact about the numbers, and no guess at a cause."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kverify._dtypes import ulp
+from kverify._judge.scores import norm
+
+_EXPLAINED = 0.25  # of the error's norm: the most that a factor may leave over
+_ONE_WAY = 0.8  # of the errors, for a bias
+_SORTABLE = 2**22
+
+
+@dataclass(frozen=True)
+class Pattern:
+    kind: str
+    text: str
+    factor: float = 0.0
+    of_this_case: bool = False  # whether it has indices or factors, which other values or sizes may change
+
+    def recurs_in(self, other: "Pattern") -> bool:
+        return self.kind == other.kind and abs(self.factor - other.factor) <= 0.1 * abs(self.factor - 1)
+
+
+def pattern_of(
+    got: torch.Tensor, exact: torch.Tensor, tolerance: torch.Tensor, wrong: torch.Tensor, dtype: torch.dtype
+) -> Pattern | None:
+    """The tensors are in float64, and `dtype` is the one that `got` had."""
+    if len(bad := got[wrong]):
+        for kind, holds in (("NaN", bad.isnan()), ("infinite", bad.isinf()), ("0", bad == 0)):
+            if bool(holds.all()) and (kind != "0" or len(bad) > 1):
+                return Pattern(kind, f"every wrong element is {kind}{_extent(wrong)}")
+    if not dtype.is_floating_point or not bool(got.isfinite().all()) or _variety(exact, tolerance) < 8:
+        return None
+    weight = torch.where(tolerance > 0, 1 / tolerance, 0)
+    return (
+        _scaled(got * weight, exact * weight)
+        or _misplaced(got, exact, tolerance, wrong)
+        or _biased(got, exact, tolerance, wrong, dtype)
+    )
+
+
+def _extent(wrong: torch.Tensor) -> str:
+    if wrong.ndim < 2 or wrong.shape[-1] < 2 or bool(wrong.all()):
+        return ""
+    return ", and they fill whole rows" * torch.equal(wrong.any(-1), wrong.all(-1))
+
+
+def _variety(exact: torch.Tensor, tolerance: torch.Tensor) -> int:
+    """Equal values have equal errors, so many of them are no more evidence than one."""
+    telling = exact[exact.abs() > tolerance]
+    return len(telling[:: len(telling) // 4096 | 1].abs().unique())
+
+
+def _scaled(got: torch.Tensor, exact: torch.Tensor) -> Pattern | None:
+    """Both are in units of their tolerance."""
+
+    def explains(factor: torch.Tensor) -> bool:
+        left = got - factor * exact
+        return norm(left) < _EXPLAINED * norm(got - exact) and bool(
+            (left.abs() <= 2 * factor.abs().clamp(min=1)).all()
+        )
+
+    factor = (got * exact).sum() / exact.square().sum()
+    if explains(factor):
+        return Pattern(
+            "factor",
+            f"a constant factor: {_factor(factor)} times the expected values",
+            float(factor),
+            of_this_case=True,
+        )
+    if exact.ndim < 2 or exact.shape[-1] < 8 or _variety(exact, torch.ones_like(exact)) < 32:
+        return None
+    power = exact.square().sum(-1, keepdim=True)
+    # A row with one dominant element fits some factor, whatever is wrong with it.
+    spread = power > 2 * exact.square().amax(-1, keepdim=True)
+    factors = torch.where(power > 0, (got * exact).sum(-1, keepdim=True) / power, 1)
+    if 2 * int(spread.sum()) > spread.numel() and explains(factors):
+        low, high = _factor(factors[spread].min()), _factor(factors[spread].max())
+        return Pattern(
+            "row factors", f"each row is off by a factor of its own, from {low} to {high}", of_this_case=True
+        )
+    return None
+
+
+def _factor(value: torch.Tensor) -> str:
+    digits = next((digits for digits in range(2, 9) if abs(float(value) - 1) > 10.0 ** (1 - digits)), 2)
+    return f"{float(value):.{digits + 1}g}"
+
+
+def _misplaced(
+    got: torch.Tensor, exact: torch.Tensor, tolerance: torch.Tensor, wrong: torch.Tensor
+) -> Pattern | None:
+    if not 8 <= int(wrong.sum()) <= _SORTABLE:
+        return None
+    got, exact = got[wrong], exact[wrong]
+    wanted, order = exact.sort()
+    left = got.sort().values - wanted
+    if norm(left) < 0.02 * norm(got - exact) and bool((left.abs() <= 4 * tolerance[wrong][order]).all()):
+        return Pattern("misplaced", "the right values are there, in the wrong places")
+    return None
+
+
+def _biased(
+    got: torch.Tensor, exact: torch.Tensor, tolerance: torch.Tensor, wrong: torch.Tensor, dtype: torch.dtype
+) -> Pattern | None:
+    """Only for small errors: a value that has nothing to do with the right one is mostly nearer to zero."""
+    outward = (got - exact) * exact.sign()
+    counted = outward != 0
+    if norm(outward) > 0.05 * norm(exact) or _variety(exact[counted], tolerance[counted]) < 32:
+        return None
+    for direction, points in (("toward", outward < 0), ("away from", outward > 0)):
+        share = int(points.sum()) / int(counted.sum())
+        if share >= _ONE_WAY and int(points[wrong].sum()) >= _ONE_WAY * int(wrong.sum()):
+            text = f"a bias {direction} zero: {share:.0%} of the errors point that way"
+            within_one = bool((outward.abs() <= 1.05 * ulp(exact.contiguous(), dtype)).all())
+            cut = within_one and direction == "toward" and share > 0.97
+            return Pattern(direction, text + ", by less than one ulp, as when a cast truncates" * cut)
+    return None

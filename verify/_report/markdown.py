@@ -1,0 +1,124 @@
+"""The report as GitHub-flavoured Markdown. Users' text goes only into code spans and fenced blocks."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from kverify._report.report import Report
+from kverify._report.results import CheckResult, severity
+from kverify._report.table import foremost, met
+from kverify._report.words import (
+    STYLES,
+    counts,
+    dtype_order,
+    headline,
+    needs_attention,
+    number,
+    one_line,
+    printable,
+    run_facts,
+    short_dtype,
+    unreached,
+    urgency,
+    used,
+    verdicts,
+)
+
+MAX_CHARACTERS = 60_000  # GitHub refuses a comment of more than 65,536
+_MESSAGE = 4000
+_TENSORS = 16
+
+
+def render_markdown(report: Report) -> str:
+    results = report._results
+    checks = [list(group) for _, group in groupby(results, lambda result: result.name)]
+    checks.sort(key=lambda check: -max(urgency(result.status) for result in check))
+    facts = [", ".join(verdicts(results).values()), *run_facts(results, **report._facts())]
+    parts = [
+        f"## kverify: {headline(results, report._partial)}\n",
+        _code("; ".join(filter(None, facts))) + "\n",
+    ]
+    # Each section may take up to its share of what is left, so that a long matrix leaves room for failures.
+    for pieces, share in ((_matrix(checks), 0.4), (_findings(checks), 0.8), (map(_figures, checks), 1.0)):
+        parts += _fitting(pieces, share * (MAX_CHARACTERS - 200 - sum(len(part) + 1 for part in parts)))
+    return "\n".join(parts).rstrip()
+
+
+def _fitting(pieces: Iterable[str], room: float) -> Iterator[str]:
+    for piece in pieces:
+        if (room := room - len(piece) - 1) < 0:
+            yield "\nMore is left out for length. report.html has it all."
+            break
+        yield piece
+    yield ""
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    text = one_line(text[:_MESSAGE])
+    space = " " * (not text or text[0] in "` " or text[-1] in "` ")
+    return f"{_ticks(text, 1)}{space}{text}{space}{_ticks(text, 1)}"
+
+
+def _block(text: str) -> str:
+    text = printable(text)
+    text = text if len(text) <= _MESSAGE else f"{text[: _MESSAGE // 2]}\n...\n{text[-_MESSAGE // 2 :]}"
+    return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}\n"
+
+
+def _word(text: str) -> str:
+    """kverify's own words need no quoting, but a stored report may hold anything in their place."""
+    return text if re.fullmatch(r"[a-z0-9 /]+", text) else _code(text)
+
+
+def _row(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def _matrix(checks: Sequence[Sequence[CheckResult]]) -> Iterator[str]:
+    dtypes = sorted({result.dtype for check in checks for result in check}, key=dtype_order)
+    if checks:
+        yield _row(["check", *(_word(short_dtype(dtype)) for dtype in dtypes)])
+        yield _row(["---"] * (len(dtypes) + 1))
+    for check in checks:
+        cells = {result.dtype: _cell(result) for result in check}
+        yield _row([_code(check[0].name), *(cells.get(dtype, "") for dtype in dtypes)])
+
+
+def _cell(result: CheckResult) -> str:
+    status = result.status if result.status in STYLES else _code(result.status)
+    if needs_attention(result.status):
+        return f"**{status}**"
+    if result.status != "passed" or not result.tensors:
+        return status
+    most = max((tensor.tolerance_used for tensor in result.tensors), key=severity)
+    return f"{status}, {used(most)} of the tolerance"
+
+
+def _findings(checks: Sequence[Sequence[CheckResult]]) -> Iterator[str]:
+    results = sorted((r for check in checks for r in check), key=lambda result: -urgency(result.status))
+    return (_block(problem.message) for r in results for problem in (*r.problems, *r.known_faults))
+
+
+def _figures(check: Sequence[CheckResult]) -> str:
+    name = one_line(check[0].name[:_MESSAGE])
+    quoted = "".join(c if c.isalnum() or c in "_/.:" else f"&#{ord(c)};" for c in name)
+    lines = [f"<details><summary><code>{quoted}</code></summary>", ""]
+    if any(result.tensors for result in check):
+        lines.append(_row(["dtype", "tensor", "norm-rel", "tolerance", "used", "met", "max ulps", "bias"]))
+        lines.append(_row(["---", "---", *["--:"] * 6]))
+    for result in check:
+        for t in foremost(result.tensors, _TENSORS):
+            figures = [number(t.norm_rel), number(t.tolerance), used(t.tolerance_used), _word(met(t))]
+            figures += [number(t.max_ulp), number(t.bias, "+")]
+            lines.append(_row([_word(short_dtype(result.dtype)), _code(t.name), *figures]))
+    said = [f"{short_dtype(result.dtype)}: {result.status}, {counts(result)}" for result in check]
+    if (most := max(len(result.tensors) for result in check)) > _TENSORS:
+        said.append(f"these {_TENSORS} of {most} tensors use most of their tolerance")
+    said += dict.fromkeys(f"declared: {line}" for result in check for line in result.declared)
+    said += dict.fromkeys(f"note: {line}" for result in check for line in result.notes)
+    said += [f"unreached: {line}" for line in unreached(check)]
+    return "\n".join([*lines, "", _block("\n".join(said)), "</details>", ""])

@@ -1,0 +1,1 @@
+"""The template, style and scripts of report.html."""

@@ -1,0 +1,143 @@
+"""Runs a failing case again and again, off the record, to learn what makes it fail."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+
+from kverify._describe.pair import Pair
+from kverify._describe.shapes import NoSuchShape
+from kverify._judge.symptoms import Symptoms
+from kverify._report.results import Problem
+from kverify._run import explain
+from kverify._run.diagnosis import Diagnosis, diagnose, roomier, symptoms_in
+from kverify._run.known import excuse
+from kverify._run.ledger import Ledger, Sighting
+from kverify._run.remedies import ENLARGED, looser_remedies, plainer_remedies, reseeded, size_remedies
+from kverify._run.trial import Verdict, run_trial
+from kverify._sweep.case import Case, Outcome, encode
+from kverify._sweep.inputs import Inputs, build_inputs
+from kverify._sweep.limits import OverBudget
+from kverify._sweep.profiles import Budget
+from kverify._sweep.shrinking import shrink
+from kverify._sweep.space import Space
+from kverify.errors import KverifyError
+
+
+class Inquiry:
+    """`device` is the one that the user asked for, if any. `announce` is called before each case."""
+
+    def __init__(
+        self, space: Space, ledger: Ledger, device: str | None, announce: Callable[[Case], None]
+    ) -> None:
+        self.space, self.ledger, self.device, self.announce = space, ledger, device, announce
+
+    def quietly(
+        self, case: Case, pair: Pair | None = None, budget: Budget | None = None
+    ) -> tuple[Inputs, Verdict] | None:
+        """None if the case cannot be carried out."""
+        self.announce(case)
+        ledger = self.ledger
+        try:
+            inputs = build_inputs(self.space.description, case, budget)
+            return inputs, run_trial(
+                pair or ledger.pair, inputs, ledger.device, budget, not_fused=ledger.tally.judged
+            )
+        except (KverifyError, NoSuchShape, OverBudget, RuntimeError):
+            return None
+
+    def smallest(self, first: Sighting) -> Sighting:
+        smallest = first
+
+        def fails(case: Case) -> bool:
+            nonlocal smallest
+            again = self._recurrence(first, case)
+            smallest = again or smallest
+            return again is not None
+
+        shrink(self.space, first.inputs.case, fails)
+        return smallest
+
+    def _recurrence(self, first: Sighting, case: Case, budget: Budget | None = None) -> Sighting | None:
+        """The same finding, in another case."""
+        if (tried := self.quietly(case, None, budget)) is None:
+            return None
+        inputs, verdict = tried
+        for finding in verdict.findings:
+            is_same = finding.key == first.finding.key
+            if is_same and excuse(finding, self.ledger.known.applicable(inputs)) == first.known:
+                return Sighting(finding, inputs, verdict, first.known)
+        return None
+
+    def problem(self, sighting: Sighting, label: str, first: Sighting | None = None) -> Problem:
+        """`first` is the sighting that this one was shrunk from."""
+        finding, case = sighting.finding, sighting.inputs.case
+
+        def passes(other: Case = case, pair: Pair | None = None) -> bool | None:
+            return self._passes(sighting, other, pair)
+
+        remedies = [
+            *looser_remedies(self.ledger.pair, sighting.verdict, finding, lambda pair: passes(pair=pair)),
+            *plainer_remedies(self.space, case, passes),
+        ]
+        # Where another change is enough, a round size that also passes is mostly an accident of strides.
+        if not remedies and not case.example:
+            remedies = size_remedies(
+                self.space, case, lambda other: self._passes(sighting, other, None, ENLARGED)
+            )
+        device = f" --device {self.device}" if self.device else ""
+        command = f"kverify replay {shlex.quote(self.ledger.blank.name)} {encode(case)}{device}"
+        return explain.problem(
+            self.ledger.title,
+            finding,
+            sighting.inputs,
+            sighting.verdict,
+            label=label,
+            remedies=remedies,
+            replay=(encode(case), command),
+            diagnosis=self._diagnosis(first, sighting),
+        )
+
+    def _passes(
+        self, sighting: Sighting, case: Case, pair: Pair | None, budget: Budget | None = None
+    ) -> bool | None:
+        """None where the finding is gone but that proves nothing, as when another has taken its place."""
+        finding = sighting.finding
+        if (tried := self.quietly(case, pair, budget)) is None:
+            return None
+        inputs, verdict = tried
+        if any(other.key == finding.key for other in verdict.findings):
+            return False
+        applicable = self.ledger.known.applicable(inputs)
+        others = [f for f in verdict.findings if f.ends_sweep and excuse(f, applicable) is None]
+        if verdict.outcome is not Outcome.COMPARED or (others and finding.ends_sweep):
+            return None
+        if finding.tensor in sighting.verdict.tensors:
+            judged = verdict.tensors.get(str(finding.tensor))
+            return True if judged and judged.has_power else None
+        return True
+
+    def _diagnosis(self, first: Sighting | None, smallest: Sighting) -> Diagnosis:
+        """A pattern needs room to show, so the smallest case is asked last."""
+        if first is None or symptoms_in(smallest.verdict, smallest.finding) is None:
+            return self._diagnosis_of(smallest)
+        roomy = self._recurrence(first, roomier(self.space, smallest.inputs.case), ENLARGED)
+        sightings = {encode(each.inputs.case): each for each in (roomy, first, smallest) if each}
+        found = []
+        for sighting in sightings.values():
+            found.append(self._diagnosis_of(sighting))
+            if found[-1].patterns:
+                break
+        # A map of the smallest case would show little, even if its pattern is the only one.
+        return (
+            found[-1]
+            if found[-1].patterns and sighting is not smallest
+            else replace(found[-1], heat_map=found[0].heat_map)
+        )
+
+    def _diagnosis_of(self, sighting: Sighting) -> Diagnosis:
+        def again() -> Symptoms | None:
+            _, verdict = self.quietly(reseeded(sighting.inputs.case)) or (None, None)
+            return symptoms_in(verdict, sighting.finding)
+
+        case = explain.describe_case(sighting.inputs, sighting.verdict.upstream)
+        return diagnose(symptoms_in(sighting.verdict, sighting.finding), case, again)

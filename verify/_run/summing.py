@@ -1,0 +1,87 @@
+"""One tensor's figures over all its cases."""
+
+import math
+import statistics
+import zlib
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from kverify._judge.values import Judged
+from kverify._names import LEADING, LEVELS
+from kverify._report.results import Figures, TensorResult, severity
+from kverify._sweep.case import Case, encode
+
+_LOOSENESS = [*LEVELS, "own judge", "by hand", None]
+_PROBES = 48
+_STEADY = (256, 32, 0)  # elements: the more of them, the less a norm-relative error depends on the seed
+
+
+def summed(name: str, cases: Sequence[Case], judged: Sequence[Judged]) -> TensorResult:
+    figures = [j.figures for j in judged]
+    numbers = [item.name for item in fields(Figures) if item.type is float]
+    worst: dict[str, Any] = {key: max((getattr(f, key) for f in figures), key=severity) for key in numbers}
+    worst["tolerance"] = max(figures, key=lambda f: severity(f.norm_rel)).tolerance
+    return TensorResult(
+        **worst,
+        name=name,
+        cases=len(judged),
+        median_norm_rel=_median(figures, "norm_rel"),
+        median_tolerance=_median(figures, "tolerance"),
+        precision=max((j.level for j in judged), key=_LOOSENESS.index),
+        bound=max((j.bound for j in judged), key=_LOOSENESS.index),
+        ulp_histogram=[sum(counts) for counts in zip(*(f.ulp_histogram for f in figures), strict=True)],
+        by_size=_by_size(cases, figures),
+        probes=_probes(cases, figures),
+    )
+
+
+def _median(figures: Sequence[Figures], name: str) -> float:
+    return statistics.median(severity(getattr(f, name)) for f in figures)
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def sizes_of(case: Case) -> dict[str, int]:
+    """The leading dims count as one."""
+    return dict(case.sizes) | ({LEADING: math.prod(case.leading)} if case.leading else {})
+
+
+def _by_size(
+    cases: Sequence[Case], figures: Sequence[Figures]
+) -> dict[str, list[tuple[int, float, float, float]]]:
+    """One point for each power of two. A failing case must not be lost in a median, so it stands alone."""
+    groups: dict[str, dict[int, list[tuple[int, Figures]]]] = {}
+    for case, each in zip(cases, figures, strict=True):
+        for dim, size in sizes_of(case).items():
+            groups.setdefault(dim, {}).setdefault(size.bit_length(), []).append((size, each))
+
+    def point(group: list[tuple[int, Figures]]) -> tuple[int, float, float, float]:
+        sizes, shown = zip(
+            *([pair for pair in group if not pair[1].tolerance_used <= 1] or group), strict=True
+        )
+        used = max(severity(f.tolerance_used) for f in shown)
+        error, tolerance = _short(_median(shown, "norm_rel")), _short(_median(shown, "tolerance"))
+        return max(sizes), error, tolerance, max(_short(used), 1.01) if used > 1 else _short(used)
+
+    return {
+        dim: [point(by_power[power]) for power in sorted(by_power)]
+        for dim, by_power in groups.items()
+        if len(by_power) > 1
+    }
+
+
+def probe_key(case: Case) -> str:
+    """The same for cases that differ only in the seed of their values."""
+    return f"{zlib.crc32(encode(replace(case, seed=0, compiled=False)).encode()):08x}"
+
+
+def _probes(cases: Sequence[Case], figures: Sequence[Figures]) -> dict[str, float]:
+    """The earliest cases, since the covering set runs first and does not depend on the seed."""
+    for least in _STEADY:
+        pairs = [pair for pair in zip(cases, figures, strict=True) if sum(pair[1].ulp_histogram) >= least]
+        if len(pairs) >= 8:
+            break
+    return {probe_key(case): _short(each.norm_rel) for case, each in pairs[:_PROBES]}
