@@ -77,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("check", metavar="PATH::NAME", help="the check, as a failure prints it")
     replay.add_argument("case", metavar="CASE", help="the case, as a failure prints it")
     add_flags(replay.add_argument, only=("device", "timeout", "report"))
+    replay.add_argument(
+        "--script", metavar="FILE", help="write the case as a stand-alone script, for a bug report"
+    )
 
     new = commands.add_parser("new", help="write a working reference and kernel to start from")
     new.set_defaults(command=_new)
@@ -159,7 +162,24 @@ def _replay(given: argparse.Namespace) -> int:
     show(render_text(results, **style()))
     if plan.report:
         Report(results).write(plan.report)
+    if given.script:
+        _write_script(given, results[0].message)
     return exit_status(results)
+
+
+def _write_script(given: argparse.Namespace, message: str) -> None:
+    """In this process, since the case may have brought down the one that ran it."""
+    from kverify._describe.description import Description
+    from kverify._run.script import write_script
+    from kverify._run.targets import find_check
+    from kverify._sweep.case import decode
+
+    entry = find_check(given.check)
+    description = getattr(entry.check, "_description", None)
+    if not isinstance(description, Description):
+        raise UsageError("no script is written, since the check is broken.")
+    write_script(given.script, entry.name, description, decode(given.case), message)
+    show(printable(f"Wrote {given.script}"))
 
 
 def _new(given: argparse.Namespace) -> int:

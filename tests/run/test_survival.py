@@ -71,6 +71,7 @@ def test_a_plain_run_outlives_every_accident(project):
         r"died of SIGSEGV(?s:.*)x \(3,\)(?s:.*)b.py:\d+: ctypes.string_at", message(found["segfault"])
     )
     assert re.search(r"hangs: it took over 8 s(?s:.*)x \(3,\)(?s:.*)sleep\(600\)", message(found["hang"]))
+    assert found["segfault"]["declared"] == found["right"]["declared"]
     assert "allocate" in message(found["greedy"])
     assert "out is wrong" in message(found["wrong"])
     for name in failed:
@@ -181,8 +182,11 @@ def test_a_stopped_run_leaves_a_partial_report_and_no_process(project, stop, sta
     assert all("earlier run" not in file.read_text() for file in (project.path / "report").iterdir())
 
 
-def test_an_interrupt_in_this_process_is_a_partial_run(project):
-    project.write("kernels.py", STALLS.replace("time.sleep(600)", "raise KeyboardInterrupt"))
+@pytest.mark.parametrize(
+    "stop", ["raise KeyboardInterrupt", "import signal; signal.raise_signal(signal.SIGTERM)"]
+)
+def test_an_interrupt_or_a_sigterm_still_prints_the_report(project, stop):
+    project.write("kernels.py", STALLS.replace("time.sleep(600)", stop))
     ran = project.run("kernels.py", "--report=report")
     assert ran.status == 2
     assert "partial" in ran.out

@@ -76,8 +76,10 @@ def test_a_broken_target_stops_no_other_and_no_keyword_hides_it(project, source,
     assert cause in ran.out
 
 
-def test_a_file_may_skip_itself(project):
+def test_a_file_or_a_kernel_may_skip_itself(project):
     project.write("a.py", "import pytest\npytest.importorskip('no_such_module')")
-    project.write("b.py", RIGHT)
+    project.write(
+        "b.py", "import pytest\nshy = kv.check(**checked(lambda x: pytest.skip('later')))\n" + RIGHT
+    )
     assert project.run(".", "--report=report").status == 0
-    assert project.statuses() == {"import": "skipped", "right": "passed"}
+    assert project.statuses() == {"import": "skipped", "shy": "skipped", "right": "passed"}

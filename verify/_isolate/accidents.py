@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kverify._report.results import CheckResult, Problem, paragraph, title_of
 
@@ -14,6 +14,7 @@ class Step:
     name: str
     dtype: str
     device: str = ""
+    declared: tuple[str, ...] = ()
     doing: str = ""
     compared: int = 0
     seconds: float = 0.0
@@ -33,6 +34,7 @@ def died(step: Step, code: int | None, place: str | None = None) -> CheckResult:
 
 def hung(step: Step, limit: float, place: str | None = None) -> CheckResult:
     advice = "if it is only slow, raise the limit with --timeout (in pytest, --kverify-timeout)"
+    step = replace(step, seconds=round(step.seconds + limit, 2))
     return _failed(
         step, f"a case hangs: it took over {limit:g} s", [("stopped at", place), ("what to do", advice)]
     )
@@ -63,6 +65,7 @@ def _failed(step: Step, headline: str, details: list[tuple[str, str | None]]) ->
         "failed",
         cases=step.compared,
         problems=[Problem("crash", None, message, step.case)],
+        declared=step.declared,
         device=step.device,
         seconds=step.seconds,
     )

@@ -15,7 +15,8 @@ from kverify._findings import is_machinery, source_line
 # It must be tied to its parent, and answer to Ctrl-C without a traceback, before torch takes seconds to load.
 _START = """
 import signal, sys
-signal.signal(signal.SIGINT, signal.SIG_DFL)
+if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 pipe, trace, *sys.path[:] = sys.argv[1:]
 sys.argv[:] = ["kverify"]
 from kverify._isolate.orphans import die_with_parent

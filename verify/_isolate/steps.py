@@ -5,6 +5,7 @@ import shlex
 import time
 from dataclasses import replace
 
+import pytest
 import torch
 
 from kverify._check import Check
@@ -35,7 +36,11 @@ def context_error() -> str | None:
 def run_in_steps(
     entry: Entry, dtype: str, options: Options, listener: Listener, case: Case | None = None
 ) -> CheckResult:
-    step, started = Step(entry.name, dtype, choose_device(options.device)), time.perf_counter()
+    description = entry.check._description if isinstance(entry.check, Check) else None
+    if not isinstance(description, Description):
+        return entry.run(dtype, options)
+    step = Step(entry.name, dtype, choose_device(options.device), tuple(description.declarations()))
+    started = time.perf_counter()
     device = f" --device {options.device}" if options.device else ""
 
     def before_case(title: str, doing: str, text: str) -> None:
@@ -49,7 +54,7 @@ def run_in_steps(
             compared=int(counted[1]) if counted else step.compared,
             seconds=round(time.perf_counter() - started, 2),
             case=text,
-            described=_described(entry, decode(text)),
+            described=_described(description, decode(text)),
             replay=f"kverify replay {shlex.quote(entry.name)} {text}{device}",
         )
         listener(step)
@@ -57,17 +62,17 @@ def run_in_steps(
     listener(step)
     try:
         result = entry.run(dtype, options, before_case, case)
+    except pytest.skip.Exception as reason:
+        result = CheckResult(entry.name, dtype, "skipped", notes=[f"skipped: {reason}"])
     except _Ruined as error:
         return ruined(step, str(error))
     return ruined(step, late) if (late := context_error()) else result
 
 
-def _described(entry: Entry, case: Case) -> str | None:
+def _described(description: Description, case: Case) -> str | None:
     """Without building its tensors, which may be the very thing that fails."""
-    if not isinstance(entry.check, Check) or not isinstance(entry.check._description, Description):
-        return None
     try:
-        shapes = argument_shapes(entry.check._description, case)
+        shapes = argument_shapes(description, case)
     except NoSuchShape:
         return None
     parts = [", ".join(f"{name} {shape}" for name, shape in shapes.items())]

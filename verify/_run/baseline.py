@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from kverify._report.loading import load_report
+from kverify._report.regressions import regressions, regressions_text
 from kverify._report.report import Report
 from kverify._run.plan import Plan
 from kverify.errors import UsageError
@@ -19,8 +20,6 @@ class Baseline:
 
     def compare(self, new: Report, deselected: Collection[tuple[str, str]]) -> tuple[bool, str]:
         """Whether anything got worse, and the paragraph that says what."""
-        from kverify._report.regressions import regressions, regressions_text
-
         ran = {(result.name, result.dtype) for result in new._results}
         dtypes = self._plan.options.dtypes
 

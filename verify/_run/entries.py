@@ -107,7 +107,8 @@ def entry_of(check: Check, namespace: dict[str, Any], name: str) -> Entry:
 
 def entries_of(namespace: dict[str, Any]) -> list[Entry]:
     """In the order in which they are written. A check without a name takes its kernel's."""
-    found, brought = [], []
+    found: list[Entry] = []
+    brought: list[Entry] = []
     for name, value in _variables(namespace, namespace["__name__"]):
         for held in held_by(value):
             if isinstance(held.item, Checks):

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from kverify._report.merging import by_check
-from kverify._report.report import Report
 from kverify._report.results import CheckResult, errored
-from kverify._report.terminal import render_text
-from kverify._run.baseline import Baseline
 from kverify._run.plan import Plan
+
+# Reports are imported where they are used: they load Rich, which a session without checks has no need of.
+if TYPE_CHECKING:
+    from kverify._report.report import Report
 
 
 class Recorder:
@@ -25,10 +25,17 @@ class Recorder:
         self._finished: dict[str, CheckResult] = {}
         self._awaited: set[str] = set()
         self._folder = Path(plan.report).absolute() if plan.report else None
-        self._baseline = Baseline(plan.baseline, plan) if plan.baseline else None
+        self._baseline = None
+        if plan.baseline:
+            from kverify._run.baseline import Baseline
 
-    def report(self, *, is_over: bool = True) -> Report:
+            self._baseline = Baseline(plan.baseline, plan)
+
+    def report(self, *, is_over: bool = True) -> "Report":
         """Of a check that ran twice, it has the worse result."""
+        from kverify._report.merging import by_check
+        from kverify._report.report import Report
+
         return Report(
             list(by_check(self._finished.values()).values()),
             profile=self.plan.options.profile,
@@ -41,6 +48,8 @@ class Recorder:
         return self._finished.get(nodeid)
 
     def text(self, **style: Any) -> str:
+        from kverify._report.terminal import render_text
+
         report = self.report()
         parts = [render_text(report._results, **report._facts(), **style), self.comparison, self.unwritten]
         return "\n\n".join(part for part in parts if part)

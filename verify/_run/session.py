@@ -1,7 +1,9 @@
 """Starts the pytest session of `kverify run`, and shows its progress. Imports no torch."""
 
 import os
-from collections.abc import Sequence
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -29,7 +31,7 @@ def run_matrix(plan: Plan, keywords: str | None, gateways: Sequence[str]) -> Rec
     if keywords:
         arguments.append(f"-k {keywords}")
     recorder = Recorder(plan)
-    with Progress() as progress, mock.patch.dict(os.environ, _ENVIRONMENT):
+    with Progress() as progress, mock.patch.dict(os.environ, _ENVIRONMENT), _term_as_interrupt():
         front = _Front(recorder, progress)
         code = pytest.main(arguments, plugins=[front])
     if refusals := [error for error in front.errors if error.startswith(matrix.REFUSED)]:
@@ -39,6 +41,16 @@ def run_matrix(plan: Plan, keywords: str | None, gateways: Sequence[str]) -> Rec
     for error in front.errors:
         progress.say(error)
     return recorder
+
+
+@contextmanager
+def _term_as_interrupt() -> Iterator[None]:
+    """A CI job that runs out of time gets SIGTERM, and should still show what it found."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _spread(plan: Plan, gateways: Sequence[str]) -> list[str]:
