@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from kverify._check import Check, check, implements, op
     from kverify._compare import assert_matches, compare
     from kverify._describe.specs import (
+        Buffer,
+        Chosen,
         CuSeqlens,
         Dim,
         Example,
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
     from kverify._triton import interpret
 
 __all__ = [
+    "Buffer",
     "Check",
+    "Chosen",
     "CuSeqlens",
     "Dim",
     "Example",

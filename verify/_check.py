@@ -148,7 +148,7 @@ def op(args: Mapping[str, Any] | None = None, **settings: Unpack[SettingsDict]) 
                 validate_narrowing(describe_reference(reference, given).settings)
             except DescriptionError as error:
                 raise DescriptionError(*error.args) from None
-        is_own = isinstance(reference, types.FunctionType) and reference.__module__ == module
+        is_own = isinstance(reference, types.FunctionType | type) and reference.__module__ == module
         if not is_own or op_settings(reference):  # leave a library's function, or another op, as it is
             reference = cast(F, functools.update_wrapper(functools.partial(reference), reference, updated=()))
         setattr(reference, ATTRIBUTE, given)

@@ -7,25 +7,31 @@ from functools import partial
 from typing import Any, Unpack
 
 import torch
+from torch import nn
 
 from kverify._describe import declarations
 from kverify._describe.arguments import read_argument
-from kverify._describe.calls import require_function
+from kverify._describe.calls import plan_calls, require_function
+from kverify._describe.construction import plan_construction
 from kverify._describe.inheriting import merge, op_settings
 from kverify._describe.pair import Pair, make_pair
 from kverify._describe.settings import Settings, SettingsDict, read_settings
+from kverify._describe.shapes import Shape, axes_of
 from kverify._describe.signatures import function_name, positional_names
 from kverify._dtypes import SWEPT
+from kverify._modules import MODULES, ROLES, Mounted, module_class, state_of
 from kverify._names import unknown
 from kverify._origin import origin_of
 from kverify._report.report import Report
 from kverify._report.results import CheckResult, Problem
 from kverify._run import explain
 from kverify._run.ledger import Ledger, Sighting
+from kverify._run.remedies import looser_remedies
 from kverify._run.trial import run_trial
 from kverify._sweep.case import Case
-from kverify._sweep.inputs import Inputs, Placed, place_tensors
 from kverify._sweep.layouts import Geometry
+from kverify._sweep.placing import Inputs, Placed, place_tensors
+from kverify._sweep.weights import apart_from, paired
 from kverify._trees import leaves
 from kverify.errors import DescriptionError, KverifyError, MismatchError, OracleError, UnsupportedError
 
@@ -77,6 +83,13 @@ def _place(tensor: torch.Tensor, wanted: bool) -> Placed:
     )
 
 
+def _place_all(tree: Any, name: str, wanted: bool) -> Any:
+    def mount(module: nn.Module) -> Mounted:
+        return Mounted(module, {key: _place(x, wanted) for key, x in state_of(module).items()})
+
+    return place_tensors(tree, name, partial(_place, wanted=wanted), mount)
+
+
 def _compare(
     kernel: Callable[..., Any],
     reference: Callable[..., Any],
@@ -114,18 +127,33 @@ def _prepare(
         raise DescriptionError(
             "kv.compare found no tensor among the inputs. Pass one, or a tuple of arguments."
         )
-    sizes = _sizes(reference, arguments)
-    pair = make_pair(kernel, reference, names, list(kwargs), settings, sizes)
-    placed = {
-        name: place_tensors(tree, name, partial(_place, wanted=settings.checks_gradient(name)))
-        for name, tree in arguments.items()
+    if module_class(kernel) or module_class(reference):
+        raise DescriptionError("kv.compare takes two instances of modules, not their classes.")
+    shapes = _shapes(reference, arguments)
+    sizes = {
+        dim: n for name, shape in shapes.items() for dim, n in shape.solve(arguments[name].shape).items()
     }
+    construction = plan_construction(kernel, reference, (), ())
+    pair = make_pair(plan_calls(kernel, reference, names, list(kwargs)), settings, sizes, construction)
+    placed = {
+        name: _place_all(tree, name, settings.checks_gradient(name)) for name, tree in arguments.items()
+    }
+    if isinstance(kernel, nn.Module) and isinstance(reference, nn.Module):
+        modules = paired(kernel, reference)
+        state = {  # the kernel's values win
+            modules.names(role)[name]: x
+            for role in ROLES
+            for name, x in state_of(getattr(modules, role)).items()
+        }
+        weights = {name: _place(x, settings.checks_gradient(name)) for name, x in state.items()}
+        placed |= {MODULES: modules, **apart_from(weights, arguments)}
+        tensors += kernel.parameters()
     floats = [name for name, tree in arguments.items() if any(map(_is_float, leaves(tree, name).values()))]
     dtypes = [tensor.dtype for tensor in tensors if tensor.dtype in SWEPT]
     coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
     case = Case(coarsest, sizes, compiled="compile_for" in given)
     device = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
-    return pair, Inputs(case, placed, tuple(floats)), device
+    return pair, Inputs(case, placed, tuple(floats), axes=_axes(settings, shapes, arguments)), device
 
 
 def _settings(reference: Callable[..., Any], given: Mapping[str, Any]) -> Settings:
@@ -142,14 +170,22 @@ def _settings(reference: Callable[..., Any], given: Mapping[str, Any]) -> Settin
     return read_settings(merge(inherited, given))
 
 
-def _sizes(reference: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, int]:
-    """The sizes of an op's dims, which the functions in its settings may ask for."""
-    sizes: dict[str, int] = {}
-    for name, spec in op_settings(reference).get("args", {}).items():
-        shape = read_argument(name, spec).shape
-        if shape is not None and isinstance(tensor := arguments.get(name), torch.Tensor):
-            sizes |= shape.solve(tensor.shape)
-    return sizes
+def _shapes(reference: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Shape]:
+    """An op's shapes, which give the sizes that the functions in its settings may ask for."""
+    return {
+        name: shape
+        for name, spec in op_settings(reference).get("args", {}).items()
+        if (shape := read_argument(name, spec).shape) and isinstance(arguments.get(name), torch.Tensor)
+    }
+
+
+def _axes(
+    settings: Settings, shapes: Mapping[str, Shape], arguments: Mapping[str, Any]
+) -> dict[str, dict[str, int]]:
+    if settings.independent and not shapes:
+        raise DescriptionError("independent names dims, so the reference must be a kv.op with shapes.")
+    ranks = {name: arguments[name].ndim for name in shapes}
+    return {dim: axes_of(dim, shapes, ranks) for dim in settings.independent}
 
 
 def _is_float(value: object) -> bool:
@@ -165,7 +201,7 @@ def _judge(name: str, pair: Pair, inputs: Inputs, device: str) -> tuple[CheckRes
                 finding.key != sighting.finding.key for finding in run_trial(other, inputs, device).findings
             )
 
-        remedies = list(explain.looser_remedies(pair, sighting.verdict, sighting.finding, passes))
+        remedies = list(looser_remedies(pair, sighting.verdict, sighting.finding, passes))
         return explain.problem(ledger.title, sighting.finding, inputs, sighting.verdict, remedies=remedies)
 
     error = None

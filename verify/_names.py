@@ -14,6 +14,7 @@ DTYPE_NAMES = {
 PROFILE_NAMES = ("quick", "default", "full")
 DEVICE_NAMES = ("cpu", "cuda")
 LEVELS = ("rounded", "fused", "eager")  # tightest first
+OWN_JUDGE = "own judge"  # in place of a level
 LEADING = "..."
 UPSTREAM = "grad.out"
 SAVED = "ctx.saved"

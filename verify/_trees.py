@@ -4,9 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kverify._modules import Mounted, rebound
+
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any:
-    """Rebuild the tuples, lists and dicts of `tree` around `function(name, leaf)`."""
+    """Rebuild the tuples, lists, dicts and mounted modules of `tree` around `function(name, leaf)`."""
+    if isinstance(tree, Mounted):
+        return rebound(tree.module, map_leaves(function, tree.state, name))
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, item, f"{name}.{key}") for key, item in tree.items()}
     if isinstance(tree, tuple | list):
@@ -17,11 +21,15 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any
     return function(name, tree)
 
 
-def leaves(tree: Any, name: str) -> dict[str, Any]:
+def leaves(tree: Any, name: str, *, into_modules: bool = True) -> dict[str, Any]:
+    if into_modules and isinstance(tree, Mounted):
+        tree = tree.state
     if not isinstance(tree, Mapping | tuple | list):
         return {name: tree}
-    children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-    return {path: leaf for key, child in children for path, leaf in leaves(child, f"{name}.{key}").items()}
+    found: dict[str, Any] = {}
+    for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        found |= leaves(child, f"{name}.{key}", into_modules=into_modules)
+    return found
 
 
 def _plain(result: Any) -> Any:

@@ -1,6 +1,7 @@
 """Turns each value of `args` into a validated `Argument`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 
 from kverify._describe.shapes import Shape, parse_shape, parse_size
 from kverify._describe.specs import (
+    Buffer,
+    Chosen,
     CuSeqlens,
     Dim,
     Example,
@@ -18,6 +21,7 @@ from kverify._describe.specs import (
     Scalar,
     Tensor,
 )
+from kverify._names import covers
 from kverify.errors import DescriptionError
 
 SCALAR_STEPS = 96  # a swept scalar takes one of this many steps from its low end to its high end
@@ -31,13 +35,13 @@ class Choice:
 
 @dataclass(frozen=True)
 class Argument:
-    spec: Tensor | Index | Lengths | CuSeqlens | Scalar | Choice
+    spec: Tensor | Index | Lengths | CuSeqlens | Buffer | Chosen | Scalar | Choice
     shape: Shape | None = None
     bound: Shape | None = None  # what the values of an integer tensor stay below or reach
 
     @property
     def is_tensor(self) -> bool:
-        return not isinstance(self.spec, Scalar | Choice)
+        return not isinstance(self.spec, Scalar | Choice | Chosen)
 
     @property
     def is_scalar(self) -> bool:
@@ -48,8 +52,21 @@ class Argument:
         return isinstance(self.spec, Choice) and len(self.spec.values) == 1
 
     @property
+    def dims(self) -> list[str]:
+        return [name for shape in (self.shape, self.bound) if shape for name in shape.dims]
+
+    @property
     def build(self) -> Any:
         return self.spec.build if isinstance(self.spec, Tensor) else None
+
+    @property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """Those of its spec that ask for dims and arguments by name, by what they do."""
+        spec = self.spec
+        if isinstance(spec, Tensor):
+            found = {"builds": spec.build, "scales": spec.scale, "masks": spec.where}
+            return {verb: function for verb, function in found.items() if callable(function)}
+        return {"chooses": spec.by} if isinstance(spec, Chosen) else {}
 
     @property
     def is_float(self) -> bool:
@@ -63,7 +80,7 @@ class Argument:
             return len(self.spec.values)
         if isinstance(self.spec, Scalar):
             return SCALAR_STEPS + 1
-        return 1 + self.spec.optional
+        return 1 if isinstance(self.spec, Chosen) else 1 + self.spec.optional
 
     def option(self, number: int) -> Any:
         spec = self.spec
@@ -99,6 +116,16 @@ def _read(value: Any) -> Argument:
         case CuSeqlens():
             boundaries = parse_shape(f"({parse_size(value.segments).text})+1")
             return Argument(_integer(value), boundaries, parse_size(value.total))
+        case Buffer():
+            if not (isinstance(value.result, str) and covers("out", value.result)):
+                raise DescriptionError(f"a kv.Buffer holds a result such as 'out.0', not {value.result!r}.")
+            if not isinstance(value.dtype, torch.dtype | None):
+                raise DescriptionError("in kv.Buffer, dtype must be a torch.dtype.")
+            return Argument(value, parse_shape(value.shape))
+        case Chosen():
+            if not callable(value.by):
+                raise DescriptionError(f"kv.Chosen takes a function, not {value.by!r:.60}.")
+            return Argument(value)
         case Scalar(low, high):
             if not (_is_number(low) and _is_number(high) and low <= high and (low > 0 or not value.log)):
                 raise DescriptionError(f"{value} needs finite numbers with low <= high, above 0 if log=True.")
@@ -115,11 +142,17 @@ def _read(value: Any) -> Argument:
             raise DescriptionError(f"kv.{value.__name__} must be called, with its own arguments.")
         case torch.Tensor():
             raise DescriptionError("give a shape string, not a tensor. kv.compare judges your own tensors.")
+        case torch.nn.Module():
+            return Argument(Tensor(build=lambda: value))
     return Argument(Tensor(build=value) if callable(value) else Choice((value,)))
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
+
+
+def is_scale(value: Any) -> bool:
+    return _is_number(value) and value > 0
 
 
 def _integer(spec: Index | Lengths | CuSeqlens) -> Index | Lengths | CuSeqlens:
@@ -141,7 +174,8 @@ def _validate_tensor(spec: Tensor) -> None:
         "build makes the values, so drop scale, sign, low and high": spec.build is not None and shapes_values,
         "dtype must be a torch.dtype": not isinstance(spec.dtype, torch.dtype | None),
         "dtype must be real": isinstance(spec.dtype, torch.dtype) and spec.dtype.is_complex,
-        "scale must be a positive number": not _is_number(spec.scale) or spec.scale <= 0,
+        "scale must be a positive number, or a function": not (callable(spec.scale) or is_scale(spec.scale)),
+        "where must be a function": spec.where is not None and not callable(spec.where),
         "sign must be 1 or -1": spec.sign not in (None, 1, -1),
         "give either sign, or low and high": spec.sign is not None and bool(bounds),
         "low and high must be finite, with low <= high": not all(map(_is_number, bounds))

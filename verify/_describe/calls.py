@@ -19,6 +19,7 @@ from kverify._describe.signatures import (
     signature_of,
     takes,
 )
+from kverify._modules import MODULES
 from kverify._names import unknown
 from kverify._trees import leaves
 from kverify.errors import DescriptionError
@@ -30,6 +31,7 @@ class Call:
     positional: tuple[str, ...]
     keywords: tuple[str, ...]
     defaults: Mapping[str, Any]
+    role: str | None = None  # in a pair of modules, which are made for each case: "kernel" or "reference"
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         positional = [arguments[name] for name in self.positional]
@@ -38,7 +40,8 @@ class Call:
             for name, parameter in list(parameters(self.function, *POSITIONAL).items())[len(positional) :]:
                 if keywords:
                     positional.append(keywords.pop(name, parameter.default))
-        return self.function(*positional, **keywords)
+        function = self.function if self.role is None else arguments[MODULES].bound(self.role, arguments)
+        return function(*positional, **keywords)
 
 
 def require_function(role: str, function: Any) -> None:
@@ -48,8 +51,6 @@ def require_function(role: str, function: Any) -> None:
         )
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
         raise DescriptionError(f"the {role} is an autograd class. Pass {function.__name__}.apply.")
-    if isinstance(function, type) and issubclass(function, torch.nn.Module):
-        raise DescriptionError(f"the {role} is a module's class. Pass an instance of {function.__name__}.")
     if not callable(function):
         found = "a tensor" if isinstance(function, torch.Tensor) else f"{function!r:.60}"
         raise DescriptionError(f"the {role} must be a function, not {found}. Pass it without calling it.")
@@ -86,15 +87,17 @@ def plan_calls(
     positional: Sequence[str],
     keywords: Sequence[str],
     fixed: Collection[str] = (),
+    buffers: Collection[str] = (),
+    chosen: Collection[str] = (),
 ) -> tuple[Call, Call]:
     """The kernel's call and the reference's.
 
     An option that only the kernel has goes to it alone. One that is `fixed` to a single value may go to the
-    reference alone.
+    reference alone. The kernel alone gets `buffers`, and the reference alone what is `chosen`.
     """
-    for_reference = [name for name in keywords if takes(reference, name)]
-    for_kernel = [name for name in keywords if takes(kernel, name) or name not in fixed]
-    filled = {*positional, *keywords, *positional_names(kernel, len(positional))}
+    for_reference = [*(name for name in keywords if takes(reference, name)), *chosen]
+    for_kernel = [*(name for name in keywords if takes(kernel, name) or name not in fixed), *buffers]
+    filled = {*positional, *keywords, *buffers, *chosen, *positional_names(kernel, len(positional))}
     if isinstance(kernel, functools.partial):
         filled |= kernel.keywords.keys()
     free = parameters(kernel, *BY_NAME).keys() - filled

@@ -4,15 +4,18 @@ from collections.abc import Iterator
 
 from kverify._describe.arguments import Argument, Choice
 from kverify._describe.settings import EVERY, Settings
-from kverify._describe.specs import CuSeqlens, Lengths, Tensor
+from kverify._describe.specs import Chosen, CuSeqlens, Lengths, Tensor
 from kverify._dtypes import SWEPT, dtype_name
 
 
 def of_argument(name: str, argument: Argument) -> Iterator[str]:
     match spec := argument.spec:
         case Tensor():
-            limits = {"sign": spec.sign, "low": spec.low, "high": spec.high}
-            limits["scale"] = None if spec.scale == 1 else spec.scale
+            limits: dict[str, float | None] = {"sign": spec.sign, "low": spec.low, "high": spec.high}
+            if callable(spec.scale):
+                yield f"{name}: scaled by a function"
+            elif spec.scale != 1:
+                limits["scale"] = spec.scale
             if given := [f"{key}={value:g}" for key, value in limits.items() if value is not None]:
                 yield f"{name}: {', '.join(given)}"
             if spec.build is not None:
@@ -23,6 +26,8 @@ def of_argument(name: str, argument: Argument) -> Iterator[str]:
             yield f"{name}: at least {spec.at_least}"
         case CuSeqlens(empty=False):
             yield f"{name}: no empty segments"
+        case Chosen():
+            yield f"{name}: the reference takes the kernel's own"
         case Choice((value,)):
             yield f"{name} is always {getattr(value, '__name__', None) or repr(value):.40}"
 
@@ -43,6 +48,8 @@ def of_settings(settings: Settings) -> Iterator[str]:
     for name, output in settings.outputs.items():
         if output.where is not None:
             yield f"{name}: partly unspecified"
+        if output.judge is not None:
+            yield f"{name}: has a judge of its own"
         if not output.grad:
             yield f"{name}: no gradient flows through it"
     if settings.inplace:

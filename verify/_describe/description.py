@@ -1,19 +1,30 @@
 """Validates `args` and the settings together, into what a sweep needs."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+import torch
+
 from kverify._describe import declarations
 from kverify._describe.arguments import Argument, Choice, read_argument
-from kverify._describe.calls import require_function, split_arguments, validate_by_name, wanted_names
+from kverify._describe.calls import (
+    Call,
+    plan_calls,
+    require_function,
+    split_arguments,
+    validate_by_name,
+    wanted_names,
+)
+from kverify._describe.construction import plan_construction
 from kverify._describe.domains import Domain, read_domain, read_leading
 from kverify._describe.pair import Pair, make_pair
 from kverify._describe.settings import Settings, read_dtypes, read_settings
 from kverify._describe.signatures import defaults_of, function_name, takes
-from kverify._describe.specs import Dim, Tensor
+from kverify._describe.specs import Buffer, Chosen, Dim, Tensor
+from kverify._modules import module_class
 from kverify._names import LEADING, UPSTREAM, unknown
 from kverify.errors import DescriptionError
 
@@ -42,6 +53,10 @@ class Description:
             and self.settings.checks_gradient(name)
         ]
 
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self.differentiable or (self.pair.construction and self.settings.grad))
+
     def declarations(self) -> list[str]:
         """Everything that narrows the sweep or loosens the tolerance."""
         said = [f"{name} {domain}" for name, domain in self.domains.items() if domain != Domain()]
@@ -59,26 +74,45 @@ def describe(
     require_function("reference", reference)
     settings = read_settings({name: value for name, value in given.items() if name != "args"})
     read = _read_args(given.get("args"), reference)
-    positional, keywords = split_arguments(reference, list(read), kernel)
-    arguments = {name: read[name] for name in [*positional, *keywords]}
-    domains = _domains(arguments, settings)
-    fixed = [name for name in keywords if read[name].is_fixed and takes(reference, name)]
-    pair = make_pair(kernel, reference, positional, keywords, settings, domains, fixed)
+    known_dims = [*(dim for each in read.values() for dim in each.dims), *settings.dims]
+    construction = plan_construction(kernel, reference, read, known_dims)
+    calls, order = _plan(kernel, reference, read, construction.options if construction else ())
+    arguments = {name: read[name] for name in order}
+    domains = _domains(arguments, settings, construction.dims if construction else ())
+    pair = make_pair(calls, settings, domains, construction)
+    scope = dict.fromkeys([*domains, *arguments, *pair.defaults, "dtype"])
     for name, argument in arguments.items():
-        if argument.build is not None:
-            scope = dict.fromkeys([*domains, *arguments, *pair.defaults, "dtype"])
-            validate_by_name(f"the function that builds {name}", argument.build, scope)
+        for verb, function in argument.functions.items():
+            validate_by_name(f"the function that {verb} {name}", function, scope)
     leading = None
     if any(argument.shape and argument.shape.leading for argument in arguments.values()):
         leading = read_leading(settings.dims[LEADING]) if LEADING in settings.dims else ()
     description = Description(pair, arguments, _build_order(arguments), domains, leading)
     _validate_examples(description)
+    _validate_independent(description)
     return description
 
 
 def describe_reference(reference: Callable[..., Any], given: Mapping[str, Any]) -> Description:
     """Validate an op, which has no kernel yet."""
-    return describe(lambda *args, **kwargs: None, reference, given)
+    is_module = module_class(reference) is not None or isinstance(reference, torch.nn.Module)
+    return describe(reference if is_module else lambda *args, **kwargs: None, reference, given)
+
+
+def _plan(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    read: Mapping[str, Argument],
+    constructor_options: Collection[str],
+) -> tuple[tuple[Call, Call], list[str]]:
+    """Both calls, and the order of the arguments."""
+    buffers = [name for name, argument in read.items() if isinstance(argument.spec, Buffer)]
+    chosen = [name for name, argument in read.items() if isinstance(argument.spec, Chosen)]
+    apart = [*buffers, *chosen, *(name for name in constructor_options if not takes(reference, name))]
+    positional, keywords = split_arguments(reference, [name for name in read if name not in apart], kernel)
+    fixed = [name for name in keywords if read[name].is_fixed and takes(reference, name)]
+    calls = plan_calls(kernel, reference, positional, keywords, fixed, buffers, chosen)
+    return calls, [*positional, *keywords, *apart]
 
 
 def _read_args(args: Any, reference: Callable[..., Any]) -> dict[str, Argument]:
@@ -102,9 +136,9 @@ def _read_args(args: Any, reference: Callable[..., Any]) -> dict[str, Argument]:
     return read
 
 
-def _domains(arguments: Mapping[str, Argument], settings: Settings) -> dict[str, Domain]:
+def _domains(arguments: Mapping[str, Argument], settings: Settings, more: Sequence[str]) -> dict[str, Domain]:
     shapes = [shape for argument in arguments.values() for shape in (argument.shape, argument.bound) if shape]
-    names = [name for shape in shapes for name in shape.dims]
+    names = [*(name for argument in arguments.values() for name in argument.dims), *more]
     for argument in arguments.values():  # a dim that only a build function uses is declared by `dims`
         if argument.build is not None:
             names += [name for name in wanted_names(argument.build) if name in settings.dims]
@@ -122,9 +156,14 @@ def _domains(arguments: Mapping[str, Argument], settings: Settings) -> dict[str,
 
 def _build_order(arguments: Mapping[str, Argument]) -> tuple[str, ...]:
     needs = {
-        name: [other for other in wanted_names(argument.build) if other in arguments and other != name]
+        name: [
+            other
+            for function in argument.functions.values()
+            for other in wanted_names(function)
+            if other in arguments and other != name
+        ]
         for name, argument in arguments.items()
-        if argument.build is not None
+        if argument.functions
     }
     try:
         built = [name for name in TopologicalSorter(needs).static_order() if name in needs]
@@ -158,3 +197,18 @@ def _validate_examples(description: Description) -> None:
                 raise DescriptionError(f"in the example {title!r}, {name} must be one size, not {size!r}.")
         if example.dtypes is not None:
             read_dtypes(example.dtypes)
+
+
+def _validate_independent(description: Description) -> None:
+    dims = [*description.domains, *[LEADING] * (description.leading is not None)]
+    for dim in description.settings.independent:
+        if dim not in dims:
+            raise DescriptionError(f"in the setting independent: {unknown('dim', dim, dims)}")
+        for name, argument in description.arguments.items():
+            if (argument.shape and not argument.shape.has_alone(dim)) or (
+                argument.bound and dim in argument.bound.dims
+            ):
+                raise DescriptionError(
+                    f"in the setting independent: {name} cannot be cut along {dim}, which is not simply one "
+                    "of its axes."
+                )

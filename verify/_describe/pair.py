@@ -1,10 +1,11 @@
 """A kernel, its reference and their settings: all that is needed to judge one call."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kverify._describe.calls import Call, plan_calls, validate_by_name
+from kverify._describe.calls import Call, validate_by_name
+from kverify._describe.construction import Construction
 from kverify._describe.settings import EVERY, Settings
 from kverify._describe.signatures import defaults_of
 from kverify._names import SAVED, UPSTREAM, covers, unknown
@@ -17,23 +18,22 @@ class Pair:
     reference: Call
     settings: Settings
     defaults: dict[str, Any]  # of the reference, which the user's small functions may ask for too
+    construction: Construction | None = None  # if both are modules
 
 
 def make_pair(
-    kernel: Callable[..., Any],
-    reference: Callable[..., Any],
-    positional: Sequence[str],
-    keywords: Sequence[str],
-    settings: Settings,
-    dims: Collection[str] = (),
-    fixed: Collection[str] = (),
+    calls: tuple[Call, Call], settings: Settings, dims: Collection[str], construction: Construction | None
 ) -> Pair:
-    calls = plan_calls(kernel, reference, positional, keywords, fixed)
-    defaults = defaults_of(reference)
-    arguments = [*positional, *keywords]
-    _validate_names(settings, arguments)
+    kernel, reference = calls
+    defaults = defaults_of(reference.function)
+    arguments = list(dict.fromkeys([*reference.positional, *reference.keywords, *kernel.keywords]))
+    if construction is None:
+        _validate_names(settings, arguments)
+    else:  # the names of their weights are known only once they are made
+        kernel, reference = replace(kernel, role="kernel"), replace(reference, role="reference")
+        arguments += construction.options
     _validate_functions(settings, list(dict.fromkeys([*dims, *arguments, *defaults, "dtype"])))
-    return Pair(*calls, settings, defaults)
+    return Pair(kernel, reference, settings, defaults, construction)
 
 
 def _validate_names(settings: Settings, arguments: list[str]) -> None:
@@ -61,6 +61,8 @@ def _validate_functions(settings: Settings, scope: list[str]) -> None:
     for name, output in settings.outputs.items():
         if output.where is not None:
             validate_by_name(f"the `where` of {name}", output.where, scope)
+        if output.judge is not None:
+            validate_by_name(f"the judge of {name}", output.judge, [*scope, "got", "expected"])
     for fault in settings.known_faults:
         if fault.when is not None:
             validate_by_name(f"the `when` of the known fault {fault.reason!r}", fault.when, scope)

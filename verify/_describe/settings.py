@@ -32,6 +32,7 @@ class SettingsDict(TypedDict, total=False):
     reference_backward: Callable[..., Any] | None
     kernel_backward: Callable[..., Any] | None
     examples: Mapping[str, Example]
+    independent: Names
     known_faults: Sequence[KnownFault]
     pictures: Mapping[str, Callable[..., torch.Tensor]]
     compile_for: Names
@@ -61,6 +62,7 @@ class Settings:
     reference_backward: Callable[..., Any] | None = None
     kernel_backward: Callable[..., Any] | None = None
     examples: Mapping[str, Example] = field(default_factory=dict)
+    independent: tuple[str, ...] = ()
     known_faults: tuple[KnownFault, ...] = ()
     pictures: Mapping[str, Callable[..., torch.Tensor]] = field(default_factory=dict)
     compile_for: tuple[str, ...] = (DEFAULT_TARGET,)
@@ -170,6 +172,7 @@ def _output(value: Any) -> Output:
     )
     _of(torch.dtype | None, "a torch.dtype")(output.dtype)
     _function(output.where)
+    _function(output.judge)
     return output
 
 
@@ -205,6 +208,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "examples": lambda value: {
         name: _of(Example, "a kv.Example")(item) for name, item in _mapping(value).items()
     },
+    "independent": _names,
     "known_faults": lambda value: tuple(map(_known_fault, _listed(value))),
     "pictures": lambda value: {
         str(title): _of(Callable, "a function")(item) for title, item in _mapping(value).items()

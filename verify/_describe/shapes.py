@@ -64,6 +64,18 @@ class Shape:
         pairs = zip(reversed(self.sizes), reversed(shape), strict=False)
         return {size.id: found for size, found in pairs if isinstance(size, ast.Name)}
 
+    def axis_of(self, dim: str, rank: int) -> int | None:
+        """Where `dim` stands alone, in a tensor of this rank. For "...", the first leading axis."""
+        if dim == LEADING:
+            return 0 if self.leading and rank > len(self.sizes) else None
+        found = [i for i, size in enumerate(self.sizes) if isinstance(size, ast.Name) and size.id == dim]
+        return rank - len(self.sizes) + found[0] if found else None
+
+    def has_alone(self, dim: str) -> bool:
+        """Whether `dim` is at most one whole axis of it."""
+        uses = [size for size in self.sizes if dim in _names(size)]
+        return len(uses) <= 1 and all(isinstance(size, ast.Name) for size in uses)
+
     def evaluate(self, dims: Mapping[str, int], leading: tuple[int, ...] = ()) -> tuple[int, ...]:
         try:
             sizes = [_value(size, dims) for size in self.sizes]
@@ -72,6 +84,12 @@ class Shape:
         if any(size < 0 or size != int(size) for size in sizes):
             raise NoSuchShape(f"{self.text!r} has a negative or fractional size")
         return (leading if self.leading else ()) + tuple(map(int, sizes))
+
+
+def axes_of(dim: str, shapes: Mapping[str, Shape], ranks: Mapping[str, int]) -> dict[str, int]:
+    """The axis that `dim` is, in each of the tensors in `ranks` that has it."""
+    axes = {name: shapes[name].axis_of(dim, rank) for name, rank in ranks.items()}
+    return {name: axis for name, axis in axes.items() if axis is not None}
 
 
 def parse_shape(text: object) -> Shape:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from kverify._modules import module_class
+
 Parameter = inspect.Parameter
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -39,6 +41,8 @@ def signature_of(function: Any) -> inspect.Signature | None:
         function = functools.partial(owner.forward, None) if takes_ctx else owner.forward
     elif isinstance(function, torch.nn.Module):
         function = function.forward
+    elif (module := module_class(function)) is not None:
+        function = functools.partial(module.forward, None)
     try:
         return inspect.signature(_written_as(function))
     except (TypeError, ValueError):

@@ -13,17 +13,20 @@ class Tensor:
 
     `dtype` fixes its dtype; by default it has the swept one. `scale` multiplies its values. `sign` (1 or -1)
     keeps them off zero on that side, and `low` and `high` bound them, ends included. `build` makes the values
-    instead, from the dims and arguments that its parameters name. An `optional` tensor is sometimes None.
+    instead. Outside the mask that `where` returns lies padding, which must have no effect even when it is
+    NaN. Those two, and a `scale` that is a function, get the dims and arguments that their parameters name.
+    An `optional` tensor is sometimes None.
     """
 
     shape: str | None = None
     _: KW_ONLY
     dtype: torch.dtype | None = None
-    scale: float = 1.0
+    scale: float | Callable[..., float] = 1.0
     sign: int | None = None
     low: float | None = None
     high: float | None = None
     build: Callable[..., Any] | None = None
+    where: Callable[..., torch.Tensor] | None = None
     grad: bool = True
     optional: bool = False
 
@@ -65,6 +68,27 @@ class CuSeqlens:
 
 
 @dataclass(frozen=True)
+class Buffer:
+    """Memory that only the kernel is given, to write the reference's `result` into, as with `out=`."""
+
+    shape: str
+    _: KW_ONLY
+    result: str = "out"
+    dtype: torch.dtype | None = None
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """A choice that the kernel makes inside, such as its top k. Only the reference is given it.
+
+    `by` is the part of the kernel that makes it, and gets the dims and arguments that its parameters name.
+    """
+
+    by: Callable[..., torch.Tensor]
+
+
+@dataclass(frozen=True)
 class Scalar:
     """A Python number from `low` to `high`: an int if both are, and spread by magnitude if `log`."""
 
@@ -89,12 +113,15 @@ class Output:
     """What to expect of one result.
 
     `where` returns a mask of the elements that are specified, from the dims and arguments that its
-    parameters name. With `grad=False`, no gradient flows back through this result.
+    parameters name. With `grad=False`, no gradient flows back through this result. `judge` stands in for the
+    tolerance where several results are right. It may also name `got` and `expected`, and returns a mask of
+    the elements that are right.
     """
 
     dtype: torch.dtype | None = None
     where: Callable[..., torch.Tensor] | None = None
     grad: bool = True
+    judge: Callable[..., torch.Tensor | bool] | None = None
 
 
 @dataclass(frozen=True)

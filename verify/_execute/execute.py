@@ -13,7 +13,7 @@ from kverify._execute.refusals import is_own_raise
 from kverify._findings import Finding, Kind, raised_at
 from kverify._names import SAVED
 from kverify._oracle.evaluate import call_manual_backward
-from kverify._poison import poisoned_allocations
+from kverify._poison import is_poison, poisoned_allocations
 from kverify._sweep.inputs import Inputs, Placed
 from kverify._trees import named_outputs
 from kverify._triton import Launches, watch
@@ -55,6 +55,7 @@ def execute(
         if case.compiled and (name, device) != (DEFAULT_TARGET, "cuda")
     ]
     guarded = {name: Guarded(placed, device) for name, placed in inputs.tensors.items()}
+    guarded |= {name: Guarded(blank.placed, device) for name, blank in inputs.buffers.items()}
     with (
         watch(device, config=case.config, first_call=case.first_call, compile_for=compile_for) as launches,
         torch.autograd.set_multithreading_enabled(False),
@@ -92,15 +93,30 @@ class _Execution:
         self.changed: set[str] = set()
 
     def forward(self, written: Sequence[str]) -> None:
+        arguments = self.inputs.bind(self.tensors) | {
+            name: self.tensors[name] for name in self.inputs.buffers
+        }
         with torch.set_grad_enabled(not self.inputs.case.no_grad):
-            self.result = self._call("forward", lambda: self.pair.kernel(self.inputs.bind(self.tensors)))
+            self.result = self._call("forward", lambda: self.pair.kernel(arguments))
         outputs = named_outputs(self.result)
         self.live = {name: x for name, x in outputs.items() if type(x) in (torch.Tensor, torch.nn.Parameter)}
         copies = {name: output.detach().clone() for name, output in self.live.items()}
         self.observed.outputs = (
             outputs | copies | {name: self.guarded[name].contents().clone() for name in written}
         )
+        self._read_buffers(self.observed.outputs)
         self._inspect(self.guarded, "forward")
+
+    def _read_buffers(self, outputs: dict[str, Any]) -> None:
+        """What a buffer holds is the result. If that is returned too, it must be the same."""
+        for name, blank in self.inputs.buffers.items():
+            held, returned = self.guarded[name].contents().clone(), outputs.get(blank.result)
+            outputs[blank.result] = held
+            if is_poison(held).all() or returned is None:
+                continue
+            if not (isinstance(returned, torch.Tensor) and torch.equal(bits(returned), bits(held))):
+                title = f"the {blank.result} that is returned differs from what the buffer {name} holds"
+                self.observed.findings.append(Finding("structure", blank.result, title))
 
     def backward_twice(self, upstream: Mapping[str, Placed]) -> None:
         fits = all(
@@ -155,8 +171,9 @@ class _Execution:
         except (UnsupportedError, DescriptionError):
             raise
         except (Exception, SystemExit) as error:
-            refused = self.observed.launches.count == before and is_own_raise(error)
-            if phase == "second backward" and not isinstance(error, KernelFault):
+            is_fault = isinstance(error, KernelFault)
+            refused = self.observed.launches.count == before and not is_fault and is_own_raise(error)
+            if phase == "second backward" and not is_fault:
                 self.observed.findings += [] if refused else [_spent(error)]
             elif refused:
                 self.observed.refusal = " ".join(str(error).split())[:200] or raised_at(error) or repr(error)
@@ -174,7 +191,7 @@ class _Execution:
                     Finding("memory", None, f"it writes out of the bounds of {name}", (detail,))
                 )
                 raise _Stopped
-            if inside:
+            if inside and name not in self.inputs.buffers:
                 self._overwritten(name, inside, item.tensor.numel(), phase)
 
     def _inspect_outputs(self, phase: str) -> None:
@@ -210,7 +227,9 @@ def _raised(error: BaseException) -> tuple[tuple[str, str], ...]:
 def _crash(error: BaseException, phase: str) -> Finding:
     kind: Kind = "crash"
     title = f"the kernel's {phase} pass raised {type(error).__name__}"
-    if isinstance(error, MemoryFault):
+    if type(error) is KernelFault:
+        title = f"the kernel's {phase} pass failed"
+    elif isinstance(error, MemoryFault):
         kind, title = "memory", f"a memory fault in the {phase} pass"
     elif isinstance(error, CompileError):
         kind, title = "compile", f"a kernel of the {phase} pass does not compile"

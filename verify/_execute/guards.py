@@ -19,6 +19,8 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 class Guarded:
     def __init__(self, placed: Placed, device: str, dtype: torch.dtype | None = None) -> None:
         values, strides = placed.values.to(device, dtype), placed.geometry.strides
+        if placed.padding is not None:
+            values = values.masked_fill(placed.padding.to(device), torch.nan)
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(values.shape, strides, strict=True))
         # An offset that wraps around in 32 bits must land in the buffer too, or it ruins the CUDA context.
         self._is_far = span > _FAR

@@ -30,14 +30,14 @@ def scope_of(expected: Expected) -> Scope | None:
         if output.dtype != torch.float64:
             continue
         exact = specified(name, output)
-        own = inputs.tensors[name].values.dtype if name in inputs.tensors else settings.output(name).dtype
-        if _fits(exact, own or inputs.case.dtype):
+        own = settings.output(name).dtype if name in expected.returned else inputs.tensors[name].values.dtype
+        if fits(exact, own or inputs.case.dtype):
             continue
         floats = [
             placed.values.float() for placed in inputs.tensors.values() if placed.values.is_floating_point()
         ]
         poisoned = any(bool(values.isnan().any()) for values in floats)
-        if (bool(exact.isnan().any()) and not poisoned) or not _fits(
+        if (bool(exact.isnan().any()) and not poisoned) or not fits(
             exact.nan_to_num(0, 0, 0), own or inputs.case.dtype
         ):
             return None
@@ -47,14 +47,14 @@ def scope_of(expected: Expected) -> Scope | None:
             if bool(ignored[name].all()):
                 return None
     gradients = finite and all(
-        _fits(specified(name, exact), inputs.tensors[name.removeprefix("grad.")].values.dtype)
+        fits(specified(name, exact), inputs.tensors[name.removeprefix("grad.")].values.dtype)
         for name, exact in expected.gradients.items()
         if exact is not None
     )
     return Scope(gradients, ignored)
 
 
-def _fits(exact: torch.Tensor, dtype: torch.dtype) -> bool:
+def fits(exact: torch.Tensor, dtype: torch.dtype) -> bool:
     return (
         exact.numel() == 0
         or not dtype.is_floating_point

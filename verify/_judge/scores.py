@@ -1,6 +1,7 @@
 """The three tests of a tensor: its worst element, its rms error and its signed bias."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,8 @@ _RMS_MARGIN = 1.5  # an honest kernel may round about twice as often as the refe
 _BIAS_SIGMAS = 6.0
 _ROUNDED = 0.55  # ulps: the last rounding, and the fp32 error that can tip it
 _ROW = 8
+_ENOUGH = 8  # samples, to tell that an element has less noise than its row
+_AT_ONCE = 2**24  # elements
 # GPUs flush fp32's subnormal numbers to zero in exp and division, and later factors can enlarge that loss.
 _FLUSHED = 2.0**-100
 
@@ -53,21 +56,26 @@ def discrete(error: torch.Tensor, deviations: torch.Tensor | None) -> Score:
     return Score(float(used), "worst element", reach, norm(reach))
 
 
+def _parts(deviations: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The samples in float64, a few at a time where they are large."""
+    return (part.double() for part in deviations.split(max(_AT_ONCE // max(deviations[0].numel(), 1), 1)))
+
+
 def _sigma(deviations: torch.Tensor) -> torch.Tensor:
     """The spread of each element. One that has any is given at least half of what is usual in its row.
 
     A kernel's formula differs from the reference's, so where the reference's terms happen to be small, the
     kernel's need not be.
     """
-    finite = deviations.isfinite()
-    if bool(finite.all()):
-        sigma = deviations.square().mean(0).sqrt_()
-    else:  # a sample that ends in NaN or infinity excuses nothing
-        sigma = (deviations.nan_to_num(0, 0, 0).square_().sum(0) / finite.sum(0).clamp(min=1)).sqrt_()
+    squares = count = torch.zeros((), dtype=torch.float64, device=deviations.device)
+    for part in _parts(deviations):  # a sample that ends in NaN or infinity excuses nothing
+        squares = squares + part.nan_to_num(0, 0, 0).square_().sum(0)
+        count = count + part.isfinite().sum(0)
+    sigma = (squares / count.clamp(min=1)).sqrt_()
     noisy = torch.where(sigma > 0, sigma, torch.nan)
     in_rows = sigma.ndim > 1 and sigma.shape[-1] >= _ROW
     usual = noisy.nanmedian(-1, keepdim=True).values if in_rows else noisy.nanmedian()
-    return torch.maximum(noisy, usual / 2).nan_to_num_(0, math.inf)
+    return torch.maximum(noisy, usual / (2 if len(deviations) >= _ENOUGH else 1)).nan_to_num_(0, math.inf)
 
 
 def modelled(
@@ -93,20 +101,25 @@ def modelled(
 
     z = (error * weight).flatten()
     ideal = ((stored(exact) - exact) * weight).flatten()
-    samples = ((stored(exact + deviations.nan_to_num(0, 0, 0)) - exact) * weight).reshape(len(deviations), -1)
+    directions = torch.stack([exact.sign().flatten(), torch.ones_like(z)], 1)
+    lengths, sums = [], []
+    for part in _parts(deviations):
+        samples = ((stored(exact + part.nan_to_num(0, 0, 0)) - exact) * weight).reshape(len(part), -1)
+        lengths.append(torch.linalg.vector_norm(samples, dim=1))
+        sums.append(samples @ directions)
     chance = 3 / math.sqrt(count)
 
-    sample_rms = torch.linalg.vector_norm(samples, dim=1) / math.sqrt(count)
+    sample_rms = torch.cat(lengths) / math.sqrt(count)
     rms_limit = _RMS_MARGIN * max(float(sample_rms.mean()), 1) + chance + SIGMAS * float(sample_rms.std())
     least = min(norm(ideal) / math.sqrt(count), 1)
     used["rms error"] = (norm(z) / math.sqrt(count) - least) / (rms_limit - least)
 
     # A GPU's approximate functions are biased by about their own error, which shows in fp32 results only.
     floor = 1.0 if dtype.itemsize >= 4 else 0.25
-    for test, direction in (("bias", exact.sign().flatten()), ("offset", torch.ones_like(z))):
-        sample_bias = samples @ direction / count
+    for index, test in enumerate(("bias", "offset")):
+        sample_bias = torch.cat(sums)[:, index] / count
         limit = floor + chance + abs(float(sample_bias.mean())) + _BIAS_SIGMAS * float(sample_bias.std())
-        used[test] = abs(float(z @ direction)) / count / limit
+        used[test] = abs(float(z @ directions[:, index])) / count / limit
 
     test = max(used, key=used.__getitem__)
     return Score(used[test], test, tolerance, min(rms_limit * norm(scale), norm(tolerance)))

@@ -7,6 +7,7 @@ import torch
 
 from kverify._dtypes import dtype_name
 from kverify._findings import Finding
+from kverify._names import covers
 from kverify._oracle.expected import Expected
 
 
@@ -38,7 +39,7 @@ def tensor_findings(name: str, got: Any, exact: torch.Tensor) -> list[Finding]:
 
 def output_findings(outputs: Mapping[str, Any], expected: Expected) -> Iterator[Finding]:
     if outputs.keys() != expected.outputs.keys():
-        returned = [name for name in outputs if name not in expected.inputs.tensors]
+        returned = [name for name in outputs if covers("out", name)]
         own, due = (", ".join(names) or "None" for names in (returned, expected.returned))
         found = f"the kernel returned {own}, and the reference {due}"
         yield _wrong(

@@ -1,17 +1,21 @@
 """Judges the values of one tensor, with as few replays as will settle it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from kverify._describe.settings import Settings
 from kverify._findings import Finding
 from kverify._judge import scores
 from kverify._judge.figures import measure
 from kverify._judge.kinks import nearest_valid
+from kverify._judge.own import accepted
 from kverify._judge.scores import Score
-from kverify._oracle.expected import Expected
+from kverify._judge.symptoms import Symptoms, symptoms_of
+from kverify._names import OWN_JUDGE
+from kverify._oracle.expected import Expectation
 from kverify._oracle.model import Model, make_model
 from kverify._poison import is_poison
 from kverify._report.results import Figures
@@ -19,9 +23,13 @@ from kverify._report.results import Figures
 # (replays, the share of the tolerance under which they acquit). Few replays can overrate a sigma, so they
 # acquit only with room to spare, and only the last convict.
 _STAGES = ((8, 0.7), (24, 0.85), (64, 1.0))
+# In a large tensor, whole rows stand in for more replays. So few underrate a sigma more often than not.
+FIRST_OF_MANY = 2
+_MANY = 256  # elements
+_STAGES_OF_MANY = ((FIRST_OF_MANY, 0.85), (8, 0.85), *_STAGES[1:])
 _APPEAL = 192  # replays for a narrow conviction, where they are cheap
 _APPEAL_WORK = 2**21
-_CLEARLY_NOT = 4  # times the tolerance: enough to say that a tighter level than the declared one is not met
+_CLEARLY_NOT = 4  # times the tolerance: beyond what more replays could acquit
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,11 @@ class Judged:
     bound: str  # what its figures are measured against: a level, or "by hand"
     has_power: bool  # whether zeros would have failed
     finding: Finding | None
+    symptoms: Symptoms | None = None
+
+
+def model_for(settings: Settings, dtype: torch.dtype, level: str) -> Model:
+    return make_model(level, dtype, settings.tf32, settings.inner_dtype)
 
 
 class TensorJudge:
@@ -42,12 +55,13 @@ class TensorJudge:
         got: torch.Tensor,
         exact: torch.Tensor,
         ignored: torch.Tensor | None,
-        expected: Expected,
+        expected: Expectation,
     ) -> None:
         self.name, self.raw, self.truth, self.expected = name, got, exact, expected
         self.dtype, self.settings = got.dtype, expected.pair.settings
         self.got, self.exact = got.to(exact.device, torch.float64), exact.double()
         self.ignored = ignored
+        self.rejected: torch.Tensor | None = None  # by its own judge
         if not math.isfinite(self.exact.sum()):
             agreed = self.exact.isinf() & (self.got == self.exact)
             self.ignored = agreed if ignored is None else ignored | agreed
@@ -64,7 +78,11 @@ class TensorJudge:
         """`sides` gives the one-sided gradients, where the reference has kinks."""
         declared = self.settings.level(self.name)
         level: str | None
-        if not self.dtype.is_floating_point:
+        has_power = None
+        if self.settings.output(self.name).judge is not None:
+            score, has_power = self._judged_by_its_own()
+            level = bound = OWN_JUDGE
+        elif not self.dtype.is_floating_point:
             score, level = self._discrete(declared)
             bound = level
         elif self.settings.by_hand:
@@ -80,13 +98,28 @@ class TensorJudge:
                 level = "fused"
         figures = measure(self.got, self.exact, self.error, self.dtype, score)
         finding = None if score.used <= 1 else self._finding(score, figures)
-        has_power = bool((self.exact.abs() > score.tolerance).any())
-        return Judged(figures, None if finding else level, bound, has_power, finding)
+        if has_power is None:
+            has_power = bool((self.exact.abs() > score.tolerance).any())
+        sizes = self.expected.inputs.case.sizes
+        seen = finding and symptoms_of(self.name, self.raw, self.exact, self.error, score.tolerance, sizes)
+        return Judged(figures, None if finding else level, bound, has_power, finding, seen)
 
     def _model(self, level: str) -> Model:
-        return make_model(
-            level, self.expected.inputs.case.dtype, self.settings.tf32, self.settings.inner_dtype
-        )
+        return model_for(self.settings, self.expected.inputs.case.dtype, level)
+
+    def _judged_by_its_own(self) -> tuple[Score, bool]:
+        """Also whether zeros would have failed. What the judge accepts counts as no error."""
+        right = accepted(self.name, self.raw, self.truth, self.expected)
+        if self.ignored is not None:
+            right = right | self.ignored
+        self.error, self.rejected = self.error.masked_fill(right, 0), ~right
+        zeros = accepted(self.name, torch.zeros_like(self.raw), self.truth, self.expected)
+        return Score(
+            0 if right.all() else math.inf, OWN_JUDGE, torch.zeros_like(self.error), 0
+        ), not zeros.all()
+
+    def _stages(self) -> Sequence[tuple[int, float]]:
+        return _STAGES_OF_MANY if self.expected.is_costly and self.got.numel() >= _MANY else _STAGES
 
     def _discrete(self, level: str) -> tuple[Score, str]:
         if not bool(self.error.any()):
@@ -105,13 +138,14 @@ class TensorJudge:
         return scores.modelled(self.error, self.exact, self.step, deviations, self.dtype)
 
     def _modelled(self, model: Model, sides: Callable[[], torch.Tensor] | None) -> Score:
-        for count, acquits in _STAGES:
+        for count, acquits in self._stages():
             score = self._score(model, count)
             if score.used > acquits and sides is not None:
                 valid = nearest_valid(self.got, sides(), score.tolerance, torch.finfo(self.dtype).eps)
                 self.error = torch.where(valid == self.got, 0, self.error)
                 score, sides = self._score(model, count), None
-            if score.used <= acquits:
+            is_plain = self.expected.is_costly and count > FIRST_OF_MANY and score.used > _CLEARLY_NOT
+            if score.used <= acquits or (is_plain and self.got.numel() >= _MANY):
                 return score
         if score.used < 2 and self.expected.work <= _APPEAL_WORK:
             return self._score(model, _APPEAL)
@@ -123,14 +157,15 @@ class TensorJudge:
             "eager"
         ):  # in fp32 the levels are one, but a narrower inner dtype is never fused
             return model.constants is None
-        for count, acquits in _STAGES:
+        for count, acquits in self._stages():
             used = self._score(model, count).used
-            if used <= acquits or used > _CLEARLY_NOT:
+            if used <= acquits or used > _CLEARLY_NOT or self.expected.is_costly:
                 break
         return used <= 1
 
     def _finding(self, score: Score, figures: Figures) -> Finding:
         ratio = (self.error.abs() / score.tolerance).nan_to_num(0, math.inf)
+        ratio = ratio if self.rejected is None else self.rejected.int()
         index = tuple(int(i) for i in torch.unravel_index(ratio.argmax(), ratio.shape)) if ratio.ndim else ()
         element = self.name + (f"[{', '.join(map(str, index))}]" if index else "")
         got, expected, tolerance = (
@@ -141,7 +176,10 @@ class TensorJudge:
         digits = _digits_apart(got, expected)
         worst = f"{element} = {got:.{digits}g}, expected {expected:.{digits}g} +/- {tolerance:.2g}"
         title, count = "is wrong", self.got.numel()
-        if math.isfinite(score.used):
+        if self.rejected is not None:
+            error = f"its own judge rejects {int(self.rejected.sum())} of {count} elements"
+            worst = f"{element} = {got:.{digits}g}, where the reference has {expected:.{digits}g}"
+        elif math.isfinite(score.used):
             error = f"norm-relative {figures.norm_rel:.2g}, up to {figures.max_ulp:.3g} ulp; "
             error += f"{score.used:.3g} times the tolerance"
             if score.test != "worst element":

@@ -12,7 +12,7 @@ from kverify._judge.kinks import one_sided_gradients
 from kverify._judge.structure import output_findings, tensor_findings
 from kverify._judge.values import Judged, TensorJudge
 from kverify._names import SAVED
-from kverify._oracle.expected import Expected
+from kverify._oracle.expected import Expectation, Expected
 
 
 def judge(
@@ -31,17 +31,17 @@ def judge(
         if exact.numel()
     }
     if observed.gradients is not None:
-        gradients, findings = _judge_gradients(observed.gradients, expected, ignored, not_fused)
+        gradients, findings = judge_gradients(observed.gradients, expected, ignored, not_fused)
         judged |= gradients
     findings = [result.finding for result in judged.values() if result.finding] + findings
     if not findings and observed.gradients is not None and observed.repeated is not None:
-        findings = _judge_repeat(observed.gradients, observed.repeated, expected, ignored)
+        findings = judge_repeat(observed.gradients, observed.repeated, expected, ignored)
     return judged, findings
 
 
-def _judge_gradients(
+def judge_gradients(
     gradients: Mapping[str, torch.Tensor | None],
-    expected: Expected,
+    expected: Expectation,
     ignored: Mapping[str, torch.Tensor],
     not_fused: Collection[str],
 ) -> tuple[dict[str, Judged], list[Finding]]:
@@ -56,23 +56,21 @@ def _judge_gradients(
             findings += wrong
         elif exact.numel():
             present[name] = got, exact
-    sides = cache(
-        lambda: one_sided_gradients(
-            expected, {n: got.to(exact.device) for n, (got, exact) in present.items()}
-        )
-    )
+    kinked = expected if isinstance(expected, Expected) and expected.has_kinks else None
+    seen = {name: got.to(exact.device) for name, (got, exact) in present.items()} if kinked else {}
+    sides = cache(lambda: one_sided_gradients(kinked, seen) if kinked else {})
     for name, (got, exact) in present.items():
-        own_sides = (lambda name=name: sides()[name]) if expected.has_kinks else None
+        own_sides = (lambda name=name: sides()[name]) if kinked else None
         judged[name] = TensorJudge(name, got, exact, ignored.get(name), expected).judge(
             name not in not_fused, own_sides
         )
     return judged, findings
 
 
-def _judge_repeat(
+def judge_repeat(
     first: Mapping[str, torch.Tensor | None],
     second: Mapping[str, torch.Tensor | None],
-    expected: Expected,
+    expected: Expectation,
     ignored: Mapping[str, torch.Tensor],
 ) -> list[Finding]:
     """Atomics may change the last bits, so a second pass that differs is judged like the first."""
@@ -81,7 +79,7 @@ def _judge_repeat(
         return a is b if a is None or b is None else torch.equal(bits(a), bits(b))
 
     changed = {name: got for name, got in second.items() if not same(first[name], got)}
-    judged, findings = _judge_gradients(changed, expected, ignored, not_fused=changed)
+    judged, findings = judge_gradients(changed, expected, ignored, not_fused=changed)
     return [
         Finding(
             "overwritten",

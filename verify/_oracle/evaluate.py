@@ -15,7 +15,8 @@ from kverify.errors import KverifyError, OracleError
 
 
 def lifted(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return values.to(device, torch.float64 if values.is_floating_point() else None, copy=True)
+    """Moved first: torch would widen it on the CPU."""
+    return values.to(device).to(dtype=torch.float64 if values.is_floating_point() else None, copy=True)
 
 
 @contextmanager
@@ -35,10 +36,13 @@ class Run:
         self, pair: Pair, inputs: Inputs, mode: Lift, values: Mapping[str, torch.Tensor] | None = None
     ) -> None:
         self.pair, self.inputs, self.mode = pair, inputs, mode
+        mode.meter.admit(sum(8 * placed.values.numel() for placed in inputs.tensors.values()))
         self.sources = {
             name: lifted(values[name] if values else placed.values, mode.device)
             for name, placed in inputs.tensors.items()
         }
+        for source in self.sources.values():
+            mode.meter.hold(source)
         self.wanted = [name for name, placed in inputs.tensors.items() if placed.requires_grad]
         self.manual = pair.settings.reference_backward
         self.result: Any = None

@@ -1,11 +1,10 @@
 """What a kernel should give for one set of inputs: exact values at once, and their noise on demand."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
-from kverify._describe.calls import call_by_name
 from kverify._describe.pair import Pair
 from kverify._oracle.evaluate import Run, lifted
 from kverify._oracle.gates import cancellation
@@ -13,68 +12,81 @@ from kverify._oracle.kinds import KINKED
 from kverify._oracle.lifting import Lift
 from kverify._oracle.model import Model
 from kverify._oracle.replay import Replay
-from kverify._sweep.inputs import Inputs, Placed
-from kverify._sweep.layouts import Geometry, dense_strides
-from kverify._sweep.profiles import Budget
+from kverify._oracle.upstream import masks_of, upstream_of
+from kverify._sweep.limits import Meter
+from kverify._sweep.placing import Inputs, Placed
 from kverify._trees import named_outputs
-from kverify.errors import DescriptionError
 
-_ELEMENTS_PER_PASS = 2**27  # of noisy copies, which bounds the memory of a replay
+PASS_BYTES = {"cpu": 2**31, "cuda": 2**34}  # what one replay may hold, with all its samples
+COSTLY = 2**24  # elements computed, from which the memory and the number of replays matter
+_ELEMENTS_PER_PASS = 2**27
+_KEPT_ELEMENTS = 2**29  # of deviations that nobody has asked for yet. Past that, they are drawn again.
+_SMALL = 2**16
 
 
 @dataclass
-class Deviations:
-    """How far the replays so far fell from the exact result."""
+class _Drawn:
+    """How far one tensor's replays so far fell from its exact value."""
 
-    count: int = 0
-    parts: dict[str, list[torch.Tensor]] = field(default_factory=dict)
-    overflowed: set[str] = field(
-        default_factory=set
-    )  # tensors after a matmul operand too large for its dtype
+    parts: list[torch.Tensor] = field(default_factory=list)
+    overflowed: bool = False  # whether it comes after a matmul operand too large for its dtype
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.parts))
 
 
-class Expected:
-    def __init__(self, pair: Pair, inputs: Inputs, device: str, budget: Budget | None = None) -> None:
-        self.pair, self.inputs = pair, inputs
-        # For small tensors, launching float64 ops on a GPU takes longer than a CPU needs for them.
-        self.device = torch.device(device if inputs.is_large else "cpu")
-        mode = Lift(self.device, budget)
+class Expectation:
+    """What the judge asks of the oracle."""
+
+    pair: Pair
+    inputs: Inputs
+    gradients: dict[str, torch.Tensor | None]
+    work: int
+
+    @property
+    def is_costly(self) -> bool:
+        return self.work > COSTLY
+
+    def deviations(self, name: str, model: Model, count: int) -> tuple[torch.Tensor, bool]:
+        """`count` noisy results minus the exact one, and whether an honest kernel could overflow."""
+        raise NotImplementedError
+
+
+class Expected(Expectation):
+    def __init__(
+        self,
+        pair: Pair,
+        inputs: Inputs,
+        device: torch.device,
+        meter: Meter,
+        upstream: Mapping[str, Placed] | None = None,
+    ) -> None:
+        self.pair, self.inputs, self.device = pair, inputs, device
+        mode = Lift(device, meter)
         run = Run(pair, inputs, mode)
         self.outputs = {name: output.detach() for name, output in run.forward().items()}
         self.returned = list(run.outputs)
-        self.masks = self._masks(self.outputs)
-        self.upstream = {name: self._upstream(name) for name in run.flowing()}
+        self.masks = masks_of(pair, inputs, {name: x.shape for name, x in self.outputs.items()}, device)
+        if upstream is None:
+            upstream = {
+                name: upstream_of(pair, inputs, name, self.outputs[name].shape, self.masks.get(name))
+                for name in run.flowing()
+            }
+        self.upstream = dict(upstream)
         self.gradients = run.backward(self._lifted_upstream())
-        self.masks |= self._masks(self.gradients)
-        self.work = mode.work
+        shapes = {name: x.shape for name, x in self.gradients.items() if x is not None}
+        self.masks |= masks_of(pair, inputs, shapes, device)
+        self.work = meter.work
+        # The bytes that one sample adds to a replay, in which an op holds a few copies of its result.
+        self.footprint = meter.peak + 3 * meter.largest
         self.has_kinks = bool(mode.ops & KINKED)
-        self.has_matmul = bool(mode.ops & {"mm", "bmm", "addmm", "baddbmm", "convolution"})
-        self._deviations: dict[Model, Deviations] = {}
+        self._drawn: dict[tuple[Model, str], _Drawn] = {}
 
-    def _masks(self, tensors: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
-        """The specified elements, of the tensors that have others too."""
-        masks = {}
-        for name, tensor in tensors.items():
-            if tensor is not None and (where := self.pair.settings.output(name).where) is not None:
-                values = {leaf: placed.values.clone() for leaf, placed in self.inputs.tensors.items()}
-                try:
-                    mask = call_by_name(where, self.inputs.scope(self.pair.defaults, values))
-                    masks[name] = mask.to(self.device, torch.bool).expand(tensor.shape)
-                except Exception as error:
-                    raise DescriptionError(
-                        f"the `where` of {name} gives no mask for the shape {tuple(tensor.shape)}: {error!r}"
-                    ) from error
-        return masks
-
-    def _upstream(self, name: str) -> Placed:
-        """Values that the swept dtype and the output's own can hold, and zeros where it is unspecified."""
-        shape, swept = tuple(self.outputs[name].shape), self.inputs.case.dtype
-        placed = self.inputs.upstream(name, shape, swept)
-        values = placed.values.to(self.pair.settings.output(name).dtype or swept)
-        if name not in self.masks:
-            return replace(placed, values=values)
-        geometry = Geometry(dense_strides(shape)) if 0 in placed.geometry.strides else placed.geometry
-        return Placed(values * self.masks[name].cpu(), geometry)
+    @property
+    def owed(self) -> list[str]:
+        """The tensors that the reference has."""
+        return [name for name, exact in (self.outputs | self.gradients).items() if exact is not None]
 
     def _lifted_upstream(self) -> dict[str, torch.Tensor]:
         return {name: lifted(placed.values, self.device) for name, placed in self.upstream.items()}
@@ -100,16 +112,29 @@ class Expected:
         return outputs, run.backward(self._lifted_upstream())
 
     def deviations(self, name: str, model: Model, count: int) -> tuple[torch.Tensor, bool]:
-        """`count` noisy results minus the exact one, and whether an honest kernel could overflow."""
-        drawn = self._deviations.setdefault(model, Deviations())
-        while drawn.count < count:
-            affordable = max(_ELEMENTS_PER_PASS // max(self.work, 1) // 2 * 2, 2)
-            self._replay(model, drawn, min(count - drawn.count, affordable))
-        return torch.cat(drawn.parts[name])[:count], name in drawn.overflowed
+        drawn = self._drawn.setdefault((model, name), _Drawn())
+        while (first := drawn.count) < count:
+            found, overflowed = self._replay(model, first, min(count - first, self._samples_per_pass()))
+            kept = sum(part.numel() for each in self._drawn.values() for part in each.parts)
+            for other, part in found.items():
+                theirs = self._drawn.setdefault((model, other), _Drawn())
+                fits = kept < _KEPT_ELEMENTS or part[0].numel() <= _SMALL
+                if theirs is drawn or (theirs.count == first and fits):
+                    theirs.parts.append(part.float() if self.is_costly else part)
+                    theirs.overflowed |= other in overflowed
+        drawn.parts[:] = [torch.cat(drawn.parts)]
+        return drawn.parts[0][:count], drawn.overflowed
 
-    def _replay(self, model: Model, drawn: Deviations, samples: int) -> None:
+    def _samples_per_pass(self) -> int:
+        affordable = _ELEMENTS_PER_PASS // max(self.work, 1)
+        if self.is_costly and self.footprint:
+            affordable = PASS_BYTES[self.device.type] // self.footprint - 1
+        return max(affordable // 2 * 2, 2)
+
+    def _replay(self, model: Model, first: int, samples: int) -> tuple[dict[str, torch.Tensor], set[str]]:
+        """The deviations of every tensor, and the names of those that could overflow."""
         swept = self.inputs.case.dtype
-        mode = Replay(model, samples, self.inputs.case.seed % 2**50 * 1024 + drawn.count, self.device)
+        mode = Replay(model, samples, self.inputs.case.seed % 2**50 * 1024 + first, self.device)
         run = Run(self.pair, self.inputs, mode)
         upstream = self._lifted_upstream()
         for name, source in run.sources.items():
@@ -120,21 +145,16 @@ class Expected:
             mode.shadows.own(gradient).narrow = True
 
         found = mode.deviations(run.forward())
-        if mode.rules.operand_overflowed:
-            drawn.overflowed |= found.keys()
+        overflowed = set(found) if mode.rules.operand_overflowed else set()
         for name, output in run.outputs.items():
             mode.round_stored(output.detach(), self.pair.settings.output(name).dtype or swept)
 
         mode.rules.backward = True
         gradients = mode.deviations(run.backward(upstream))
-        if mode.rules.operand_overflowed:
-            drawn.overflowed |= gradients.keys()
+        overflowed |= set(gradients) if mode.rules.operand_overflowed else set()
         by_argument = {name.removeprefix("grad."): deviation for name, deviation in gradients.items()}
         for gate in sorted(mode.gates & by_argument.keys()):
             gradients[f"grad.{gate}"] = by_argument[gate] + cancellation(
                 gate, run.sources, by_argument, mode.rules.noise
             )
-
-        for name, deviation in (found | gradients).items():
-            drawn.parts.setdefault(name, []).append(deviation)
-        drawn.count += samples
+        return found | gradients, overflowed

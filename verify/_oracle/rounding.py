@@ -54,8 +54,9 @@ class Noise:
         return values.view(self.samples, *[1] * (ndim - 1))
 
     def alternating(self, first: float, second: float, ndim: int = 1) -> torch.Tensor:
-        values = [(first, second)[i % 2] for i in range(self.samples)]
-        return self.per_sample(torch.tensor(values, dtype=torch.float64, device=self.device), ndim)
+        values = torch.full((self.samples,), first, dtype=torch.float64, device=self.device)
+        values[1::2].fill_(second)  # a copy from the host would make a GPU wait
+        return self.per_sample(values, ndim)
 
     def normal(self, shape: tuple[int, ...] | torch.Size) -> torch.Tensor:
         return torch.randn(

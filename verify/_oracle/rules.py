@@ -10,10 +10,10 @@ from torch._ops import OpOverload
 
 from kverify._oracle import sums
 from kverify._oracle.kinds import Kind
-from kverify._oracle.lifting import tensors_in
 from kverify._oracle.model import Model
 from kverify._oracle.rounding import APPROXIMATE, SINGLE, Format, Noise
 from kverify._oracle.shadows import Shadows
+from kverify._sweep.limits import tensors_in
 
 Samples = Sequence[torch.Tensor | None]  # for each result of an op; None where it is exact
 Prepare = Callable[[torch.Tensor], torch.Tensor]

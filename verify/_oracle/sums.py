@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from kverify._oracle.lifting import tensors_in
+from kverify._sweep.limits import tensors_in
 
 _EPS = torch.finfo(torch.float32).eps
 # One term at a time is the worst order. Each of n steps errs by about a quarter eps of the running sum.

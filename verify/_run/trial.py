@@ -1,24 +1,29 @@
 """One case, through every stage."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import torch
 
 from kverify._describe.pair import Pair
-from kverify._execute.execute import execute
+from kverify._execute.choices import with_choices
+from kverify._execute.execute import Observed, execute
 from kverify._findings import Finding
 from kverify._judge.scope import scope_of
+from kverify._judge.slices import judge_slices
 from kverify._judge.values import Judged
 from kverify._judge.verdict import judge
-from kverify._oracle.expected import Expected
-from kverify._oracle.lifting import OverBudget
+from kverify._oracle.expected import PASS_BYTES, Expected
+from kverify._oracle.slices import Slices, cuttable
 from kverify._sweep.case import Outcome
 from kverify._sweep.inputs import Inputs, Placed
+from kverify._sweep.limits import Meter, OverBudget, OverMemory, memory_of, too_large
 from kverify._sweep.profiles import Budget
 from kverify._triton import Launches
 from kverify.errors import OracleError
+
+_WITH_REPLAYS = 5  # times the memory of the reference alone
 
 
 @dataclass(frozen=True)
@@ -50,27 +55,69 @@ def run_trial(
     budget: Budget | None = None,
     not_fused: Collection[str] = (),
 ) -> Verdict:
-    """The reference runs first, on copies, so that nothing the kernel does can change what is expected."""
+    """The reference runs first, or on values that the kernel never sees: it cannot change what is expected."""
     with _threads_for(inputs):
+        inputs = with_choices(pair, inputs, device)
+        # For small tensors, launching float64 ops on a GPU takes longer than a CPU needs for them.
+        place = torch.device(device if inputs.is_large else "cpu")
         try:
-            expected = Expected(pair, inputs, device, budget)
+            if budget is not None:
+                return _hold_against(Expected(pair, inputs, place, Meter(budget)), device, not_fused)
+            if not cuttable(inputs):
+                return _hold_against(
+                    Expected(pair, inputs, place, Meter(room=_room(place))), device, not_fused
+                )
+            with suppress(OverMemory):
+                meter = Meter(room=PASS_BYTES[place.type] // _WITH_REPLAYS)
+                return _hold_against(Expected(pair, inputs, place, meter), device, not_fused)
+            place = torch.device(device)
+            return _hold_against_slices(Slices(pair, inputs, place, _room(place)), device, not_fused)
         except OverBudget:
             return Verdict(Outcome.OVERSIZED)
+        except OverMemory as over:
+            advice = "Name the dims that it can be cut along, as in independent=['B'], or make it smaller."
+            raise too_large(
+                "its float64 reference takes", _WITH_REPLAYS * over.args[0], place, advice
+            ) from None
         except OracleError:
             if 0 in (*inputs.case.sizes.values(), *inputs.case.leading):  # such as the max of nothing
                 return Verdict(Outcome.UNDEFINED)
             raise
-        return _hold_against(expected, device, not_fused)
+
+
+def _room(device: torch.device) -> int:
+    return memory_of(device) // _WITH_REPLAYS
 
 
 def _hold_against(expected: Expected, device: str, not_fused: Collection[str]) -> Verdict:
-    owed = [name for name, exact in (expected.outputs | expected.gradients).items() if exact is not None]
+    owed = expected.owed
     if (scope := scope_of(expected)) is None:
         return Verdict(Outcome.UNDEFINED, owed=owed)
     upstream = expected.upstream if scope.gradients else {}
     written = [name for name in expected.outputs if name not in expected.returned]
     observed = execute(expected.pair, expected.inputs, upstream, written, device)
     tensors, findings = judge(observed, expected, scope.ignored, not_fused)
+    return _verdict(observed, tensors, findings, owed, upstream)
+
+
+def _hold_against_slices(slices: Slices, device: str, not_fused: Collection[str]) -> Verdict:
+    written = [name for name in slices.shapes if name not in slices.returned]
+    observed = execute(slices.pair, slices.inputs, slices.upstream, written, device)
+    if device == "cuda":
+        torch.cuda.empty_cache()  # what the kernel held, which other workers may need
+    tensors, findings = judge_slices(observed, slices, not_fused)
+    if observed.outputs is not None and not tensors and not findings:
+        return Verdict(Outcome.UNDEFINED, observed.findings, owed=slices.owed)
+    return _verdict(observed, tensors, findings, slices.owed, slices.upstream)
+
+
+def _verdict(
+    observed: Observed,
+    tensors: dict[str, Judged],
+    findings: Sequence[Finding],
+    owed: Sequence[str],
+    upstream: dict[str, Placed],
+) -> Verdict:
     outcome = Outcome.COMPARED
     if observed.refusal is not None:
         outcome = Outcome.REFUSED

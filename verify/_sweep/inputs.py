@@ -1,92 +1,40 @@
-"""The inputs of one call, as dense values on the CPU plus the layout that the kernel will see."""
+"""Builds the inputs of a case from the description."""
 
 import math
-import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from kverify._describe.arguments import Argument
+from kverify._describe.arguments import is_scale
 from kverify._describe.calls import call_by_name
+from kverify._describe.construction import Construction
 from kverify._describe.description import Description
-from kverify._describe.specs import CuSeqlens, Example, Index, Lengths, Tensor
+from kverify._describe.shapes import axes_of
+from kverify._describe.signatures import BY_NAME, parameters
+from kverify._describe.specs import Buffer, Chosen, CuSeqlens, Example, Index, Lengths, Tensor
 from kverify._dtypes import SWEPT
+from kverify._modules import MODULES, Mounted
 from kverify._names import UPSTREAM
-from kverify._sweep import values
+from kverify._poison import poisoned_allocations
+from kverify._sweep import values, weights
 from kverify._sweep.case import Case
-from kverify._sweep.layouts import CONTIGUOUS, Geometry, geometry
+from kverify._sweep.layouts import CONTIGUOUS
+from kverify._sweep.limits import Meter, Metered, OverMemory, memory_of, too_large
+from kverify._sweep.placing import Blank, Inputs, Placed, generator, place, place_densely, place_tensors
+from kverify._sweep.profiles import Budget
 from kverify._trees import leaves, map_leaves
 from kverify.errors import DescriptionError
 
-MAX_ELEMENTS = 2**31
+__all__ = ["Inputs", "Placed", "argument_shapes", "build_inputs"]
 
-
-@dataclass(frozen=True)
-class Placed:
-    values: torch.Tensor
-    geometry: Geometry
-    requires_grad: bool = False
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """`arguments` holds a `Placed` wherever the call has a tensor."""
-
-    case: Case
-    arguments: Mapping[str, Any]
-    differentiable: tuple[str, ...]  # the arguments that a manual backward returns gradients for
-    upstream_scale: float = 1.0
-    tensors: dict[str, Placed] = field(init=False)
-
-    def __post_init__(self) -> None:
-        found = {
-            leaf: item for name, tree in self.arguments.items() for leaf, item in leaves(tree, name).items()
-        }
-        object.__setattr__(
-            self, "tensors", {name: item for name, item in found.items() if isinstance(item, Placed)}
-        )
-
-    @property
-    def is_large(self) -> bool:
-        return sum(placed.values.numel() for placed in self.tensors.values()) > 2**20
-
-    def bind(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        """The arguments, with `tensors` in the places of the `Placed`."""
-        return {
-            name: map_leaves(tensors.get, tree, name) if _holds_tensors(tree) else tree
-            for name, tree in self.arguments.items()
-        }
-
-    def scope(self, defaults: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        """What the user's small functions may ask for by name."""
-        return {"dtype": self.case.dtype, **defaults, **self.case.sizes, **self.bind(tensors)}
-
-    def upstream(self, output: str, shape: tuple[int, ...], dtype: torch.dtype) -> Placed:
-        """The upstream gradient of one output."""
-        case = self.case
-        pattern = case.values.get(UPSTREAM, values.NORMAL)
-        rng = _generator(case.seed, f"grad.{output}")
-        filled = values.fill_floats(Tensor(scale=self.upstream_scale), shape, dtype, pattern, rng)
-        return _place(filled, case.layouts.get(UPSTREAM, CONTIGUOUS), rng)
-
-
-def _holds_tensors(tree: Any) -> bool:
-    return any(isinstance(leaf, Placed) for leaf in leaves(tree, "").values())
-
-
-def _generator(seed: int, name: str) -> np.random.Generator:
-    return np.random.default_rng([seed, zlib.crc32(name.encode())])
-
-
-def _place(dense: torch.Tensor, layout: str, rng: np.random.Generator, requires_grad: bool = False) -> Placed:
-    where = geometry(layout, dense.shape, int(rng.integers(2**16)))
-    if 0 in where.strides:
-        stored = tuple(slice(None) if stride else slice(1) for stride in where.strides)
-        dense = dense[stored].expand(dense.shape)
-    return Placed(dense.contiguous(), where, requires_grad and dense.is_floating_point())
+_CPU = torch.device("cpu")
+_NARROW = "Narrow `dims`, or make the example smaller."
+_BYTES_TO_FILL = 32  # for each element of the tensor that is being filled: a few float64 copies
 
 
 def argument_shapes(description: Description, case: Case) -> dict[str, tuple[int, ...]]:
@@ -98,39 +46,20 @@ def argument_shapes(description: Description, case: Case) -> dict[str, tuple[int
     }
 
 
-def build_inputs(description: Description, case: Case) -> Inputs:
-    example = description.settings.examples[case.example] if case.example else Example({})
-    shapes = argument_shapes(description, case)
-    for name, shape in shapes.items():
-        if math.prod(shape) > MAX_ELEMENTS:
-            raise DescriptionError(
-                f"{name} would have the shape {shape}. The limit is 2^31 elements: narrow `dims`."
-            )
-    differentiable = description.differentiable
-    made: dict[str, Any] = {}
+def build_inputs(description: Description, case: Case, budget: Budget | None = None) -> Inputs:
+    """Raises `OverBudget` if a module or a built argument takes more than `budget`."""
+    builder = _Builder(description, case, budget)
+    made = builder.made
     for name in description.build_order:
-        argument, option = description.arguments[name], case.options.get(name, 0)
-        rng = _generator(case.seed, name)
-        if name in example.options:
-            value = example.options[name]
-        elif not argument.is_tensor:
-            value = argument.option(option)
-        elif option:
-            value = None
-        elif argument.build is not None:
-            value = _build(name, argument, shapes.get(name), Inputs(case, made, ()), description, rng)
-        else:
-            value = _fill(name, description, shapes[name], case, rng, example.scales.get(name, 1.0))
-        wanted = name in differentiable and name not in case.frozen and not case.no_grad
-        made[name] = place_tensors(
-            value,
-            name,
-            lambda dense: _place(dense, case.layouts.get(name, CONTIGUOUS), rng, wanted),  # noqa: B023
-        )
+        made[name] = builder.argument(name)
     arguments = {name: made[name] for name in description.arguments}
-    is_number = {name for name in differentiable if made[name] is not None and not _has_floats(made[name])}
-    kept = tuple(name for name in differentiable if name not in is_number)
-    return Inputs(case, arguments, kept, example.scales.get(UPSTREAM, 1.0))
+    if description.pair.construction is not None:
+        arguments |= builder.modules(description.pair.construction)
+    kept = tuple(name for name in description.differentiable if made[name] is None or _has_floats(made[name]))
+    shapes = {name: argument.shape for name, argument in description.arguments.items() if argument.shape}
+    ranks = {name: made[name].values.ndim for name in shapes if isinstance(made[name], Placed)}
+    axes = {dim: axes_of(dim, shapes, ranks) for dim in description.settings.independent}
+    return Inputs(case, arguments, kept, builder.example.scales.get(UPSTREAM, 1.0), axes)
 
 
 def _has_floats(tree: Any) -> bool:
@@ -139,67 +68,145 @@ def _has_floats(tree: Any) -> bool:
     )
 
 
-def place_tensors(tree: Any, name: str, place: Callable[[torch.Tensor], Placed]) -> Any:
-    if not any(isinstance(leaf, torch.Tensor) for leaf in leaves(tree, name).values()):
-        return tree
-    return map_leaves(lambda _, leaf: place(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree, name)
+def _refuse_oversize(shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> None:
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    needed = sum(sizes.values()) * dtype.itemsize + max(sizes.values(), default=0) * _BYTES_TO_FILL
+    if needed > 2**28 and needed > memory_of(_CPU):
+        name = max(sizes, key=sizes.__getitem__)
+        raise too_large(f"{name} has the shape {shapes[name]}, so its inputs take", needed, _CPU, _NARROW)
 
 
-def _fill(
-    name: str,
-    description: Description,
-    shape: tuple[int, ...],
-    case: Case,
-    rng: np.random.Generator,
-    scale: float,
-) -> torch.Tensor:
-    argument = description.arguments[name]
-    spec = argument.spec
-    bound = argument.bound.evaluate(case.sizes)[0] if argument.bound else 0
-    if isinstance(spec, Index):
-        return values.fill_indices(spec, shape, bound, rng, values.NEG_INF in case.values.values())
-    if isinstance(spec, Lengths):
-        return values.fill_lengths(spec, shape, bound, rng)
-    if isinstance(spec, CuSeqlens):
-        return values.fill_boundaries(spec, shape[0] - 1, bound, rng)
-    assert isinstance(spec, Tensor), "options are not filled"
-    dtype = spec.dtype or case.dtype
-    if not dtype.is_floating_point:
-        return values.fill_integers(spec, shape, dtype, rng)
-    mirrored = list(description.arguments).index(name) % 2 == 1
-    pattern = case.values.get(name, values.NORMAL)
-    return values.fill_floats(replace(spec, scale=spec.scale * scale), shape, dtype, pattern, rng, mirrored)
+class _Builder:
+    def __init__(self, description: Description, case: Case, budget: Budget | None) -> None:
+        self.description, self.case, self.budget = description, case, budget
+        self.example = description.settings.examples[case.example] if case.example else Example({})
+        self.shapes = argument_shapes(description, case)
+        self.made: dict[str, Any] = {}
+        _refuse_oversize(self.shapes, case.dtype)
 
+    def argument(self, name: str) -> Any:
+        case, argument = self.case, self.description.arguments[name]
+        option, layout = case.options.get(name, 0), case.layouts.get(name, CONTIGUOUS)
+        rng = generator(case.seed, name)
+        if name in self.example.options:
+            value = self.example.options[name]
+        elif isinstance(argument.spec, Chosen):
+            return argument.spec
+        elif not argument.is_tensor:
+            value = argument.option(option)
+        elif option:
+            return None
+        elif isinstance(argument.spec, Buffer):
+            with poisoned_allocations():
+                blank = torch.empty(self.shapes[name], dtype=argument.spec.dtype or case.dtype)
+            return Blank(place(blank, layout, rng), argument.spec.result)
+        elif argument.build is not None:
+            value = self._built(name, rng)
+        else:
+            value = self._filled(name, rng)
+        wanted = name in self.description.differentiable and name not in case.frozen and not case.no_grad
 
-def _build(
-    name: str,
-    argument: Argument,
-    shape: tuple[int, ...] | None,
-    earlier: Inputs,
-    description: Description,
-    rng: np.random.Generator,
-) -> Any:
-    """Call the user's function, with torch's generator seeded and float arguments in float64."""
-    assert isinstance(argument.spec, Tensor), "only a Tensor spec has a build function"
-    own_dtype, case = argument.spec.dtype, earlier.case
-    tensors = {
-        leaf: placed.values.to(torch.float64 if placed.values.is_floating_point() else None, copy=True)
-        for leaf, placed in earlier.tensors.items()
-    }
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(int(rng.integers(2**62)))
+        def mount(module: nn.Module) -> Mounted:
+            with self._seeded(rng, f"the module {name} takes"):
+                state = weights.fresh_values(module, case.dtype)
+            trained = weights.trainable(module) if wanted else set()
+            return Mounted(module, {key: place_densely(x, key in trained) for key, x in state.items()})
+
+        tree = place_tensors(value, name, lambda dense: place(dense, layout, rng, wanted), mount)
+        return (
+            self._padded(name, tree) if "masks" in argument.functions and isinstance(tree, Placed) else tree
+        )
+
+    def modules(self, construction: Construction) -> dict[str, Any]:
+        """Both modules, and the tensors that they share."""
+        case, settings = self.case, self.description.settings
+        with self._seeded(generator(case.seed, MODULES), "its modules take"):
+            modules = weights.construct(construction, self._scope(construction.options))
+            state = weights.shared_values(modules, None if construction.sets_dtypes else case.dtype)
+        trained = weights.trainable(modules.reference) if not case.no_grad else set()
+        placed = {
+            name: place_densely(x, name in trained and settings.checks_gradient(name))
+            for name, x in state.items()
+        }
+        return {MODULES: modules, **weights.apart_from(placed, self.made)}
+
+    def _filled(self, name: str, rng: np.random.Generator) -> torch.Tensor:
+        case, shape, argument = self.case, self.shapes[name], self.description.arguments[name]
+        spec = argument.spec
+        bound = argument.bound.evaluate(case.sizes)[0] if argument.bound else 0
+        if isinstance(spec, Index):
+            return values.fill_indices(spec, shape, bound, rng, values.NEG_INF in case.values.values())
+        if isinstance(spec, Lengths):
+            return values.fill_lengths(spec, shape, bound, rng)
+        if isinstance(spec, CuSeqlens):
+            return values.fill_boundaries(spec, shape[0] - 1, bound, rng)
+        assert isinstance(spec, Tensor), "options are not filled"
+        dtype = spec.dtype or case.dtype
+        if not dtype.is_floating_point:
+            return values.fill_integers(spec, shape, dtype, rng)
+        mirrored = list(self.description.arguments).index(name) % 2 == 1
+        scale: Any = self._ask(name, "scales") if callable(spec.scale) else spec.scale
+        if not is_scale(scale):
+            raise DescriptionError(
+                f"the function that scales {name} returned {scale!r:.60}, no positive number."
+            )
+        pattern, scale = case.values.get(name, values.NORMAL), scale * self.example.scales.get(name, 1.0)
+        return values.fill_floats(spec, shape, dtype, pattern, rng, mirrored, scale)
+
+    def _padded(self, name: str, placed: Placed) -> Placed:
+        """In every second case. The others keep numbers there, since a max passes over a NaN."""
+        if self.case.seed % 2 or 0 in placed.geometry.strides or not placed.values.is_floating_point():
+            return placed
+        mask, shape = self._ask(name, "masks"), tuple(placed.values.shape)
         try:
-            built = call_by_name(argument.build, earlier.scope(description.pair.defaults, tensors))
+            return replace(placed, padding=~mask.bool().expand(shape))
+        except (AttributeError, RuntimeError) as error:
+            raise DescriptionError(f"the `where` of {name} gives no mask for the shape {shape}.") from error
+
+    def _ask(self, name: str, verb: str) -> Any:
+        function = self.description.arguments[name].functions[verb]
+        scope = self._scope(parameters(function, *BY_NAME))
+        try:
+            return call_by_name(function, scope)
         except Exception as error:
-            raise DescriptionError(f"the function that builds {name} raised {error!r}.") from error
-    if shape is not None and tuple(getattr(built, "shape", ())) != shape:
-        found = tuple(built.shape) if isinstance(built, torch.Tensor) else type(built).__name__
-        raise DescriptionError(f"the function that builds {name} returned {found}, but its shape is {shape}.")
+            raise DescriptionError(f"the function that {verb} {name} raised {error!r}.") from error
 
-    def cast(_: str, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        swept = leaf.dtype in (*SWEPT, torch.float64)
-        return leaf.detach().to("cpu", own_dtype or (case.dtype if swept else leaf.dtype))
+    def _scope(self, names: Collection[str]) -> dict[str, Any]:
+        """The dims, and these of the arguments made so far, with their floats in float64."""
+        earlier = Inputs(self.case, {name: x for name, x in self.made.items() if name in names}, ())
+        tensors = {
+            leaf: placed.values.to(torch.float64 if placed.values.is_floating_point() else None, copy=True)
+            for leaf, placed in earlier.tensors.items()
+        }
+        return earlier.scope(self.description.pair.defaults, tensors)
 
-    return map_leaves(cast, built, name)
+    @contextmanager
+    def _seeded(self, rng: np.random.Generator, what: str) -> Iterator[None]:
+        meter = Meter(self.budget, None if self.budget else memory_of(_CPU))
+        try:
+            with torch.random.fork_rng(devices=[]), torch.no_grad(), Metered(meter):
+                torch.default_generator.manual_seed(int(rng.integers(2**62)))
+                yield
+        except OverMemory as over:
+            raise too_large(what, over.args[0], _CPU, _NARROW) from None
+
+    def _built(self, name: str, rng: np.random.Generator) -> Any:
+        """Call the user's function, with torch's generator seeded."""
+        argument, shape, case = self.description.arguments[name], self.shapes.get(name), self.case
+        assert isinstance(argument.spec, Tensor), "only a Tensor spec has a build function"
+        own_dtype = argument.spec.dtype
+        with self._seeded(rng, f"building {name} takes"):
+            built = self._ask(name, "builds")
+        if shape is not None and tuple(getattr(built, "shape", ())) != shape:
+            found = tuple(built.shape) if isinstance(built, torch.Tensor) else type(built).__name__
+            raise DescriptionError(
+                f"the function that builds {name} returned {found}, but its shape is {shape}."
+            )
+
+        def cast(_: str, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            swept = leaf.dtype in (*SWEPT, torch.float64)
+            return leaf.detach().to("cpu", own_dtype or (case.dtype if swept else leaf.dtype))
+
+        return map_leaves(cast, built, name)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from kverify._describe.description import Description
 from kverify._describe.settings import EVERY, Settings
-from kverify._describe.specs import CuSeqlens, Tensor
+from kverify._describe.specs import Buffer, CuSeqlens, Tensor
 from kverify._names import UPSTREAM, covers, unknown
 from kverify._sweep.layouts import CONTIGUOUS, EXPANDED, LAYOUTS, layouts_for
 from kverify._sweep.profiles import Profile
@@ -32,7 +32,7 @@ def allowed_layouts(description: Description) -> dict[str, tuple[str, ...]]:
         for name, argument in description.arguments.items()
         if argument.is_tensor
     }
-    if description.differentiable:
+    if description.has_gradients:
         ranks[UPSTREAM] = 3
     allowed = {}
     for name, rank in ranks.items():
@@ -40,7 +40,7 @@ def allowed_layouts(description: Description) -> dict[str, tuple[str, ...]]:
         argument = description.arguments.get(name)
         # Expanding changes the values, and a write to an expanded tensor has no meaning.
         structured = argument is not None and (
-            argument.build is not None or isinstance(argument.spec, CuSeqlens)
+            argument.build is not None or isinstance(argument.spec, CuSeqlens | Buffer)
         )
         written = any(covers(name, declared) for declared in description.settings.inplace)
         allowed[name] = tuple(
@@ -57,7 +57,7 @@ def allowed_patterns(description: Description, profile: Profile) -> dict[str, tu
         for name, argument in description.arguments.items()
         if isinstance(argument.spec, Tensor) and argument.is_float and argument.build is None
     }
-    if description.differentiable:
+    if description.has_gradients:
         specs[UPSTREAM] = Tensor()
     allowed = {}
     for name, spec in specs.items():

@@ -17,6 +17,7 @@ from kverify._sweep.case import Case, Outcome
 from kverify._sweep.covering import Choice, Covering
 from kverify._sweep.drawing import draw_cases
 from kverify._sweep.inputs import argument_shapes
+from kverify._sweep.limits import OverBudget
 from kverify._sweep.profiles import Budget
 from kverify._sweep.space import ALONE, Factor, Level, Space
 from kverify._sweep.variants import Tuned, variants
@@ -87,6 +88,8 @@ class Sweep:
                     outcome = self.trials.attempt(case, None if smaller is None else budget)
             except NoSuchShape:
                 outcome = Outcome.UNFIT
+            except OverBudget:
+                outcome = Outcome.OVERSIZED
             if outcome is Outcome.COMPARED:
                 self.compared.append(case)
             if outcome is not Outcome.OVERSIZED or smaller is None:

@@ -80,7 +80,9 @@ def fill_floats(
     pattern: str,
     rng: Generator,
     mirrored: bool = False,
+    scale: float = 1.0,
 ) -> torch.Tensor:
+    """`scale` stands in for the spec's, which may be a function."""
     if 0 in shape:
         return torch.zeros(shape, dtype=dtype)
     rows = rng.standard_normal((math.prod(shape[:-1]), (shape or (1,))[-1]))
@@ -88,23 +90,23 @@ def fill_floats(
     if mirrored and pattern == "opposed":
         x = -x
     largest = torch.finfo(dtype).max
-    x = _into_range(x, spec)
+    x = _into_range(x, spec, scale)
     x = torch.where(x.isinf(), x, x.clamp(-largest, largest))
     if spec.low is None and spec.high is None:
         return x.to(dtype)
     return x.clamp(_inward(spec.low, dtype, 1), _inward(spec.high, dtype, -1)).to(dtype)
 
 
-def _into_range(x: torch.Tensor, spec: Tensor) -> torch.Tensor:
+def _into_range(x: torch.Tensor, spec: Tensor, scale: float) -> torch.Tensor:
     if spec.low is not None and spec.high is not None:
-        return spec.low + (spec.high - spec.low) * (1 + torch.erf(x * spec.scale / math.sqrt(2))) / 2
+        return spec.low + (spec.high - spec.low) * (1 + torch.erf(x * scale / math.sqrt(2))) / 2
     if spec.low is not None:
-        return spec.low + x.abs() * spec.scale
+        return spec.low + x.abs() * scale
     if spec.high is not None:
-        return spec.high - x.abs() * spec.scale
+        return spec.high - x.abs() * scale
     if spec.sign is not None:
-        return spec.sign * (x.abs() * spec.scale).clamp(min=1e-6 * min(1.0, max(spec.scale, 0.1)))
-    return x * spec.scale
+        return spec.sign * (x.abs() * scale).clamp(min=1e-6 * min(1.0, max(scale, 0.1)))
+    return x * scale
 
 
 def _inward(bound: float | None, dtype: torch.dtype, direction: int) -> float | None:

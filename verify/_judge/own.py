@@ -1,0 +1,25 @@
+"""An output's own judge, for results of which several are right."""
+
+import torch
+
+from kverify._describe.calls import call_by_name
+from kverify._oracle.evaluate import lifted
+from kverify._oracle.expected import Expectation
+from kverify.errors import DescriptionError
+
+
+def accepted(name: str, got: torch.Tensor, exact: torch.Tensor, expected: Expectation) -> torch.Tensor:
+    """The mask of the elements that are right. The judge gets all floats in float64."""
+    judge, inputs = expected.pair.settings.output(name).judge, expected.inputs
+    assert judge is not None, "only asked where there is one"
+    tensors = {leaf: lifted(placed.values, exact.device) for leaf, placed in inputs.tensors.items()}
+    results = {"got": lifted(got, exact.device), "expected": exact.clone()}
+    try:
+        mask = torch.as_tensor(call_by_name(judge, inputs.scope(expected.pair.defaults, tensors) | results))
+        if mask.dtype != torch.bool:
+            raise TypeError(f"it returned {mask.dtype}")
+        return mask.to(exact.device).expand(exact.shape)
+    except Exception as error:
+        raise DescriptionError(
+            f"the judge of {name} gives no boolean mask for the shape {tuple(exact.shape)}: {error!r}"
+        ) from error

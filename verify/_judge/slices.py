@@ -1,0 +1,119 @@
+"""Judges one call of the kernel against the oracle's slices, in turn."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+
+from kverify._execute.execute import Gradients, Observed
+from kverify._findings import Finding
+from kverify._judge.scope import fits, scope_of
+from kverify._judge.structure import tensor_findings
+from kverify._judge.values import FIRST_OF_MANY, Judged, model_for
+from kverify._judge.verdict import judge, judge_gradients, judge_repeat
+from kverify._names import LEVELS
+from kverify._oracle.slices import Slices, Summed, Window
+from kverify._oracle.upstream import masks_of
+from kverify._report.results import Figures, severity
+
+
+def judge_slices(
+    observed: Observed, slices: Slices, not_fused: Collection[str]
+) -> tuple[dict[str, Judged], list[Finding]]:
+    """It stops at the first slice that fails."""
+    if observed.outputs is None:
+        return {}, []
+    if findings := _wrong_shapes(observed, slices):
+        return {}, findings
+    shared = [name for name in observed.gradients or () if slices.is_shared(name)]
+    settings, dtype = slices.pair.settings, slices.inputs.case.dtype
+    models = {
+        name: model_for(settings, dtype, settings.level(name)) for name in shared if not settings.by_hand
+    }
+    summed, whole, not_fused = Summed(slices), True, set(not_fused)
+    judged: dict[str, Judged] = {}
+    for window, expected in slices:
+        scope = scope_of(expected)
+        whole &= scope is not None and scope.gradients
+        if scope is None:
+            continue
+        seen = _cut(observed, slices, window, shared if scope.gradients else None)
+        tensors, findings = judge(seen, expected, scope.ignored, not_fused)
+        judged |= {name: _merged(judged.get(name), part) for name, part in tensors.items()}
+        if findings:
+            return judged, [_located(finding, window) for finding in findings]
+        not_fused |= {name for name, part in tensors.items() if part.level not in LEVELS[:2]}
+        summed.add(window, expected, models, FIRST_OF_MANY)
+    if not whole or observed.gradients is None or not all(_is_held(summed, name) for name in shared):
+        return judged, []
+    shapes = {name: exact.shape for name, exact in summed.gradients.items() if exact is not None}
+    ignored = {
+        name: ~mask for name, mask in masks_of(slices.pair, slices.inputs, shapes, slices.device).items()
+    }
+    first = {name: observed.gradients[name] for name in shared}
+    # Another level would take another pass over all slices, in vain if the other tensors have missed it.
+    tensors, findings = judge_gradients(first, summed, ignored, shared if not_fused else ())
+    findings = [part.finding for part in tensors.values() if part.finding] + findings
+    if not findings and observed.repeated is not None:
+        findings = judge_repeat(first, {name: observed.repeated[name] for name in shared}, summed, ignored)
+    return judged | tensors, findings
+
+
+def _is_held(summed: Summed, name: str) -> bool:
+    exact = summed.gradients[name]
+    return exact is None or fits(exact, summed.inputs.tensors[name.removeprefix("grad.")].values.dtype)
+
+
+def _wrong_shapes(observed: Observed, slices: Slices) -> list[Finding]:
+    shapes = {f"grad.{name}": list(placed.values.shape) for name, placed in slices.inputs.tensors.items()}
+    found = {**(observed.outputs or {}), **(observed.gradients or {})}
+    return [
+        finding
+        for name, shape in (slices.shapes | shapes).items()
+        if found.get(name) is not None
+        for finding in tensor_findings(name, found[name], torch.empty(shape, device="meta"))
+    ]
+
+
+def _cut(observed: Observed, slices: Slices, window: Window, shared: Collection[str] | None) -> Observed:
+    """With no `shared`, the slice's gradients are not judged at all."""
+
+    def part(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: x if x is None else slices.cut(name, x, window) for name, x in tensors.items()}
+
+    def own(gradients: Gradients | None) -> Gradients | None:
+        if gradients is None or shared is None:
+            return None
+        return part({name: x for name, x in gradients.items() if name not in shared})
+
+    outputs = part(observed.outputs or {})
+    return replace(
+        observed, outputs=outputs, gradients=own(observed.gradients), repeated=own(observed.repeated)
+    )
+
+
+def _located(finding: Finding, window: Window) -> Finding:
+    place = ", ".join(f"{dim} {part.start} to {part.stop - 1}" for dim, part in window.items())
+    return replace(
+        finding, details=(*finding.details, ("in the slice", f"{place}; indices count from there"))
+    )
+
+
+def _merged(earlier: Judged | None, later: Judged) -> Judged:
+    """Each figure is the worst over the slices, as it is over the cases."""
+    if earlier is None:
+        return later
+    both = (earlier.figures, later.figures)
+    worst: dict[str, Any] = {
+        item.name: max((getattr(each, item.name) for each in both), key=severity)
+        for item in fields(Figures)
+        if item.type is float
+    }
+    worst["tolerance"] = max(both, key=lambda each: severity(each.norm_rel)).tolerance
+    counts = tuple(map(sum, zip(*(each.ulp_histogram for each in both), strict=True)))
+    looser = (
+        later if later.finding or LEVELS[:1] == (earlier.level,) or later.level == LEVELS[-1] else earlier
+    )
+    figures = replace(later.figures, **worst, ulp_histogram=counts)
+    return replace(looser, figures=figures, has_power=earlier.has_power or later.has_power)

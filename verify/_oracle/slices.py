@@ -1,0 +1,163 @@
+"""Cuts a large case along its independent dims, so that the oracle's memory does not grow with them."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+
+from kverify._describe.pair import Pair
+from kverify._names import LEADING
+from kverify._oracle.expected import PASS_BYTES, Expectation, Expected
+from kverify._oracle.model import Model
+from kverify._oracle.upstream import masks_of, upstream_of
+from kverify._sweep.limits import Meter
+from kverify._sweep.placing import Inputs, Placed
+from kverify.errors import DescriptionError
+
+Window = Mapping[str, slice]  # by dim
+_COPIES = 3  # that a replay holds at the least: the exact values, and two samples
+
+
+def cuttable(inputs: Inputs) -> dict[str, int]:
+    """The sizes of the independent dims that are longer than 1."""
+    sizes = {
+        dim: inputs.tensors[name].values.shape[axis]
+        for dim, axes in inputs.axes.items()
+        for name, axis in axes.items()
+    }
+    return {dim: size for dim, size in sizes.items() if size > 1}
+
+
+class Slices:
+    """`room` is the most that the reference may hold for one slice."""
+
+    def __init__(self, pair: Pair, inputs: Inputs, device: torch.device, room: int) -> None:
+        self.pair, self.inputs, self.device, self.room = pair, inputs, device, room
+        self.sizes = cuttable(inputs)
+        self.axes = {dim: {f"grad.{n}": axis for n, axis in inputs.axes[dim].items()} for dim in self.sizes}
+        single = dict.fromkeys(self.sizes, slice(0, 1))
+        unit = self._evaluate(single, None)
+        self.returned, self.owed, growth = unit.returned, unit.owed, 1
+        self.shapes = {name: list(output.shape) for name, output in unit.outputs.items()}
+        for dim, size in self.sizes.items():
+            double = self._evaluate({**single, dim: slice(0, 2)}, None)
+            growth = max(growth, double.footprint - unit.footprint)
+            for name, output in unit.outputs.items():
+                self.axes[dim][name] = axis = _axis(dim, name, output, double.outputs.get(name))
+                self.shapes[name][axis] = size
+        fixed = max(unit.footprint - growth, 0)  # what the weights take, however small the slice
+        self.steps = self._steps(max(PASS_BYTES[device.type] // _COPIES - fixed, fixed // 4) // growth)
+        masks = masks_of(pair, inputs, {name: self.shapes[name] for name in unit.upstream}, device)
+        self.upstream = {
+            name: upstream_of(pair, inputs, name, self.shapes[name], masks.get(name))
+            for name in unit.upstream
+        }
+
+    def _steps(self, units: int) -> dict[str, int]:
+        """The last dims are kept whole where that fits, and the others cut into parts of about one size."""
+        steps = {}
+        for dim, size in reversed(self.sizes.items()):
+            parts = -(-size // max(units, 1))
+            steps[dim] = -(-size // parts)
+            units //= steps[dim]
+        return {dim: steps[dim] for dim in self.sizes if steps[dim] < self.sizes[dim]}
+
+    def __iter__(self) -> Iterator[tuple[Window, Expected]]:
+        cuts = [
+            [slice(start, min(start + step, self.sizes[dim])) for start in range(0, self.sizes[dim], step)]
+            for dim, step in self.steps.items()
+        ]
+        for chosen in itertools.product(*cuts):
+            window = dict(zip(self.steps, chosen, strict=True))
+            upstream = {
+                name: replace(placed, values=self.cut(name, placed.values, window))
+                for name, placed in self.upstream.items()
+            }
+            yield window, self._evaluate(window, upstream)
+
+    def is_shared(self, gradient: str) -> bool:
+        """Whether several slices add to its elements."""
+        return any(gradient not in self.axes[dim] for dim in self.steps)
+
+    def cut(self, name: str, whole: torch.Tensor, window: Window, skipped: int = 0) -> torch.Tensor:
+        """A view of a result or a gradient, which has `skipped` more axes in front."""
+        for dim, part in window.items():
+            if name in self.axes[dim]:
+                whole = whole.narrow(self.axes[dim][name] + skipped, part.start, part.stop - part.start)
+        return whole
+
+    def _evaluate(self, window: Window, upstream: Mapping[str, Placed] | None) -> Expected:
+        case, lengths = self.inputs.case, {dim: part.stop - part.start for dim, part in window.items()}
+        leading = (lengths.pop(LEADING), *case.leading[1:]) if LEADING in lengths else case.leading
+        arguments = {
+            name: replace(x, values=self.cut(f"grad.{name}", x.values, window))
+            if isinstance(x, Placed)
+            else x
+            for name, x in self.inputs.arguments.items()
+        }
+        case = replace(case, sizes={**case.sizes, **lengths}, leading=leading)
+        inputs = replace(self.inputs, case=case, arguments=arguments)
+        return Expected(self.pair, inputs, self.device, Meter(room=self.room), upstream)
+
+
+def _axis(dim: str, name: str, single: torch.Tensor, double: torch.Tensor | None) -> int:
+    """The axis of a result that follows `dim`, from what the reference gave for one index and for two."""
+    if double is not None and double.ndim == single.ndim:
+        grown = [axis for axis in range(single.ndim) if double.shape[axis] != single.shape[axis]]
+        if [(single.shape[axis], double.shape[axis]) for axis in grown] == [(1, 2)]:
+            first, exact = double.narrow(grown[0], 0, 1).double(), single.double()
+            reach = 1e-6 * float(torch.linalg.vector_norm(exact.nan_to_num(0, 0, 0)))
+            if torch.allclose(first, exact, rtol=0, atol=reach, equal_nan=True):
+                return grown[0]
+    raise DescriptionError(
+        f"in the setting independent: {name} is not one result for each index of {dim}, each from that "
+        f"index alone. Take {dim} out of the setting."
+    )
+
+
+class Summed(Expectation):
+    """The gradients that the slices share. `add` each slice to it."""
+
+    def __init__(self, slices: Slices) -> None:
+        self.slices, self.pair, self.inputs = slices, slices.pair, slices.inputs
+        self.gradients, self.work = {}, 0
+        self._drawn: dict[tuple[Model, str], torch.Tensor] = {}
+        self._overflowed: set[tuple[Model, str]] = set()
+
+    def add(self, window: Window, part: Expected, models: Mapping[str, Model], count: int) -> None:
+        """It takes `count` replays of the gradients in `models`, while the slice is at hand."""
+        self.work += part.work
+        for name, gradient in part.gradients.items():
+            if self.slices.is_shared(name):
+                whole = self.gradients.setdefault(name, None)
+                if gradient is not None:
+                    whole = self.gradients[name] = self._zeros(name, gradient) if whole is None else whole
+                    self.slices.cut(name, whole, window).add_(gradient)
+        self._draw(window, part, models, count)
+
+    def _zeros(self, name: str, like: torch.Tensor, *front: int) -> torch.Tensor:
+        return like.new_zeros((*front, *self.inputs.tensors[name.removeprefix("grad.")].values.shape))
+
+    def _draw(self, window: Window, part: Expected, models: Mapping[str, Model], count: int) -> None:
+        """Each slice rounds a shared weight in the same way, as a kernel does, for they have one seed."""
+        for name, model in models.items():
+            if part.gradients.get(name) is not None:
+                deviations, overflowed = part.deviations(name, model, count)
+                if (model, name) not in self._drawn:
+                    self._drawn[model, name] = self._zeros(name, deviations, count)
+                self.slices.cut(name, self._drawn[model, name], window, 1).add_(deviations)
+                self._overflowed |= {(model, name)} if overflowed else set()
+
+    def deviations(self, name: str, model: Model, count: int) -> tuple[torch.Tensor, bool]:
+        if len(self._drawn.get((model, name), ())) < count:
+            room = PASS_BYTES[self.slices.device.type] // 32 // count  # for the others, which may ask next
+            models = {name: model}
+            for other, gradient in self.gradients.items():
+                if gradient is not None and gradient.numel() <= room:
+                    models[other], room = model, room - gradient.numel()
+            for other in models:
+                self._drawn.pop((model, other), None)
+            for window, part in self.slices:
+                self._draw(window, part, models, count)
+        return self._drawn[model, name][:count], (model, name) in self._overflowed

@@ -1,0 +1,127 @@
+"""The inputs of one call, as dense values on the CPU plus the layout that the kernel will see."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from kverify._describe.specs import Tensor
+from kverify._modules import MODULES, ROLES, Mounted
+from kverify._names import UPSTREAM
+from kverify._sweep import values
+from kverify._sweep.case import Case
+from kverify._sweep.layouts import CONTIGUOUS, Geometry, dense_strides, geometry
+from kverify._trees import leaves, map_leaves
+
+
+@dataclass(frozen=True)
+class Placed:
+    values: torch.Tensor
+    geometry: Geometry
+    requires_grad: bool = False
+    padding: torch.Tensor | None = None  # a mask of the elements that are NaN for the kernel alone
+
+
+@dataclass(frozen=True)
+class Blank:
+    """A buffer for the kernel to write a result into."""
+
+    placed: Placed
+    result: str
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`arguments` holds a `Placed` wherever the call has a tensor."""
+
+    case: Case
+    arguments: Mapping[str, Any]
+    differentiable: tuple[str, ...]  # the arguments that a manual backward returns gradients for
+    upstream_scale: float = 1.0
+    axes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by independent dim, then by tensor
+    tensors: dict[str, Placed] = field(init=False)
+
+    def __post_init__(self) -> None:
+        found = {
+            leaf: item for name, tree in self.arguments.items() for leaf, item in leaves(tree, name).items()
+        }
+        object.__setattr__(
+            self, "tensors", {name: item for name, item in found.items() if isinstance(item, Placed)}
+        )
+
+    @property
+    def is_large(self) -> bool:
+        return sum(placed.values.numel() for placed in self.tensors.values()) > 2**20
+
+    @property
+    def buffers(self) -> dict[str, Blank]:
+        return {name: item for name, item in self.arguments.items() if isinstance(item, Blank)}
+
+    @property
+    def shown(self) -> dict[str, Placed]:
+        """The tensors that tell one case from another: buffers too, but no module's weights."""
+        modules = self.arguments.get(MODULES)
+        weights = {key for role in ROLES for key in modules.names(role).values()} if modules else set()
+        for name, tree in self.arguments.items():
+            for path, leaf in leaves(tree, name, into_modules=False).items():
+                weights |= {f"{path}.{key}" for key in leaf.state} if isinstance(leaf, Mounted) else set()
+        own = {name: placed for name, placed in self.tensors.items() if name not in weights}
+        return own | {name: blank.placed for name, blank in self.buffers.items()}
+
+    def bind(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """The arguments, with `tensors` in the places of the `Placed`."""
+        return {
+            name: map_leaves(tensors.get, tree, name) if _holds_tensors(tree) else tree
+            for name, tree in self.arguments.items()
+        }
+
+    def scope(self, defaults: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """What the user's small functions may ask for by name."""
+        return {"dtype": self.case.dtype, **defaults, **self.case.sizes, **self.bind(tensors)}
+
+    def upstream(self, output: str, shape: tuple[int, ...], dtype: torch.dtype) -> Placed:
+        """The upstream gradient of one output."""
+        case = self.case
+        pattern = case.values.get(UPSTREAM, values.NORMAL)
+        rng = generator(case.seed, f"grad.{output}")
+        filled = values.fill_floats(Tensor(), shape, dtype, pattern, rng, scale=self.upstream_scale)
+        return place(filled, case.layouts.get(UPSTREAM, CONTIGUOUS), rng)
+
+
+def _holds_tensors(tree: Any) -> bool:
+    return any(isinstance(leaf, Placed | Mounted) for leaf in leaves(tree, "", into_modules=False).values())
+
+
+def generator(seed: int, name: str) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])
+
+
+def place(dense: torch.Tensor, layout: str, rng: np.random.Generator, requires_grad: bool = False) -> Placed:
+    where = geometry(layout, dense.shape, int(rng.integers(2**16)))
+    if 0 in where.strides:
+        stored = tuple(slice(None) if stride else slice(1) for stride in where.strides)
+        dense = dense[stored].expand(dense.shape)
+    return Placed(dense.contiguous(), where, requires_grad and dense.is_floating_point())
+
+
+def place_densely(dense: torch.Tensor, requires_grad: bool = False) -> Placed:
+    return Placed(dense.contiguous(), Geometry(dense_strides(dense.shape)), requires_grad)
+
+
+def place_tensors(
+    tree: Any, name: str, tensor: Callable[[torch.Tensor], Placed], module: Callable[[nn.Module], Mounted]
+) -> Any:
+    """Replace each tensor and each module in `tree`."""
+
+    def placed(_: str, leaf: Any) -> Any:
+        if isinstance(leaf, nn.Module):
+            return module(leaf)
+        return tensor(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    if not any(isinstance(leaf, torch.Tensor | nn.Module) for leaf in leaves(tree, name).values()):
+        return tree
+    return map_leaves(placed, tree, name)
