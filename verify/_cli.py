@@ -169,16 +169,11 @@ def _replay(given: argparse.Namespace) -> int:
 
 def _write_script(given: argparse.Namespace, message: str) -> None:
     """In this process, since the case may have brought down the one that ran it."""
-    from kverify._describe.description import Description
-    from kverify._run.script import write_script
     from kverify._run.targets import find_check
+    from kverify._script.writing import write_script
     from kverify._sweep.case import decode
 
-    entry = find_check(given.check)
-    description = getattr(entry.check, "_description", None)
-    if not isinstance(description, Description):
-        raise UsageError("no script is written, since the check is broken.")
-    write_script(given.script, entry.name, description, decode(given.case), message)
+    write_script(given.script, find_check(given.check).check, decode(given.case), message)
     show(printable(f"Wrote {given.script}"))
 
 

@@ -45,6 +45,9 @@ def describe_case(inputs: Inputs, upstream: dict[str, Placed]) -> str:
     parts = [", ".join([some(shapes, 16), *plain])]
     for name, placed in inputs.shown.items():
         parts += _layout(name, case.layouts.get(name.split(".")[0], ""), placed)
+        parts += [f"NaN in the padding of {name}"] * (
+            placed.padding is not None and bool(placed.padding.any())
+        )
         if not placed.values.is_floating_point() and 0 < placed.values.numel() <= 8:
             parts.append(f"{name} = {placed.values.tolist()}")
     for placed in list(upstream.values())[:1]:

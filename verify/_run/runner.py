@@ -92,7 +92,7 @@ class Runner:
         }
         case = replace(case, layouts=layouts)
         self.progress(self.ledger.title, f"{self.ledger.tally.compared} cases", encode(case))
-        self.current = inputs = build_inputs(self.description, case)
+        self.current = inputs = build_inputs(self.description, case, budget)
         verdict = run_trial(self.description.pair, inputs, self.device, budget, self.ledger.tally.not_fused)
         self.outputs += [name for name in verdict.upstream if name not in self.outputs]
         if verdict.outcome is Outcome.COMPARED and verdict.launches and verdict.launches.configs > 1:

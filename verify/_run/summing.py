@@ -8,11 +8,11 @@ from dataclasses import fields, replace
 from typing import Any
 
 from kverify._judge.values import Judged
-from kverify._names import LEADING, LEVELS
+from kverify._names import LEADING, LEVELS, OWN_JUDGE
 from kverify._report.results import Figures, TensorResult, severity
 from kverify._sweep.case import Case, encode
 
-_LOOSENESS = [*LEVELS, "own judge", "by hand", None]
+_LOOSENESS = [*LEVELS, "own judge", "by hand", OWN_JUDGE, None]
 _PROBES = 48
 _STEADY = (256, 32, 0)  # elements: the more of them, the less a norm-relative error depends on the seed
 

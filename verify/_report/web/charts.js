@@ -59,13 +59,14 @@ function chartOfUlps(counts, edges) {
   const y = scale(0, high, PLOT_BOTTOM, CHART.top);
   const width = (CHART.width - CHART.left - CHART.right) / (edges.length + 1);
   const ticks = edges.map(
-    (edge, bin) => bin % 2 === 1 && label(CHART.left + (bin + 1) * width, CHART.height - 5, "middle", compact(edge)),
+    (edge, i) => i % 2 === 0 && label(CHART.left + (i + 1) * width, CHART.height - 5, "middle", compact(edge)),
   );
   const floor = svg("path", { class: "rule", d: `M${CHART.left} ${PLOT_BOTTOM}H${CHART.width - CHART.right}` });
   const bars = columns(counts, edges, CHART.left, width, y, PLOT_BOTTOM);
   return chart("Elements by their error in ulps", decades(0, high, y), floor, bars, ticks);
 }
 
+const dot = (cx, cy, isOnScale) => svg("circle", { class: isOnScale ? "dot" : "naught", cx, cy, r: 2.6 });
 const cross = (x, y) => svg("path", { class: "cross", d: `M${x - 4} ${y - 4}l8 8m0 -8l-8 8` });
 
 // Each point is a size, an error, its tolerance, and the share of that used.
@@ -83,11 +84,16 @@ function chartOfSizes(dim, points) {
   for (let power = Math.max(first, 0); power <= last; power += Math.ceil((last - first + 1) / 7)) {
     ticks.push(label(x(power), CHART.height - 5, "middle", compact(2 ** power)));
   }
-  const line = (kind, column) =>
-    svg("polyline", { class: kind, points: points.map((p, i) => `${x(powers[i])},${y(p[column])}`).join(" ") });
-  const marks = points.map(([size, error, tolerance, used], i) => {
+  const fails = ([, , , used]) => used === null || used > 1;
+  // A line through a failing case would suggest a trend, and a logarithmic axis has no place for 0.
+  const line = (kind, column) => {
+    const isOn = (point) => point[column] > 0 && !(kind === "measured" && fails(point));
+    const corners = points.flatMap((point, i) => (isOn(point) ? `${x(powers[i])},${y(point[column])}` : []));
+    return svg("polyline", { class: kind, points: corners.join(" ") });
+  };
+  const marks = points.map(([size, error, tolerance], i) => {
     const [cx, cy] = [x(powers[i]), y(error)];
-    const mark = used === null || used > 1 ? cross(cx, cy) : svg("circle", { class: "dot", cx, cy, r: 2.6 });
+    const mark = fails(points[i]) ? cross(cx, cy) : dot(cx, cy, error > 10 ** low);
     return fill(mark, {}, [svg("title", {}, `${size}: error ${brief(error)}, tolerance ${brief(tolerance)}`)]);
   });
   const title = `Error against ${dim === "..." ? "the leading dims" : dim}`;
@@ -101,6 +107,7 @@ function keyOfSizes() {
     { class: "key-line" },
     entry(svg("path", { class: "measured", d: "M0 5H18" }), "median error"),
     entry(svg("path", { class: "allowed", d: "M0 5H18" }), "median tolerance"),
+    entry(dot(9, 5, false), "no error"),
     entry(cross(9, 5), "a failing case"),
   );
 }

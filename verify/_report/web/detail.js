@@ -90,7 +90,8 @@ function showDetail(data, check, result, query, select) {
       html("h3", {}, "Pictures"),
       html("div", { class: "card padded pictures" }, result.pictures.map(picture)),
     ],
-    html("h3", {}, "Coverage"),
+    html("h3", {}, "Coverage, in cases"),
+    result.status === "failed" && html("p", { class: "facts" }, "A sweep stops at its first wrong result."),
     coverage(result),
   );
 }

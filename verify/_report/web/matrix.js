@@ -153,7 +153,7 @@ class Matrix {
     replace(byId("matrix"), html("thead", {}, html("tr", {}, headings)), html("tbody", {}, shown));
     replace(
       byId("more"),
-      !rows.length && "No check matches.",
+      rows.length ? "A bar shows the most that any tensor used of its tolerance. " : "No check matches.",
       rows.length > shown.length && [
         `${shown.length} of ${plural(rows.length, "row")}.`,
         button({ class: "quiet", id: "extend", onclick: extend }, "Show more"),

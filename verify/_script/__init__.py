@@ -1,0 +1,1 @@
+"""Writes one case as a stand-alone script, for a bug report."""
