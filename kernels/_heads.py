@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 
 import kverify as kv
-from kverify.kernels._operands import require, require_floats
+from kverify.kernels._operands import require, require_floats, require_integers
 
 MAX_CHANNELS = 256
 LIMITS = {"K": kv.Dim(at_most=MAX_CHANNELS), "Kv": kv.Dim(at_most=MAX_CHANNELS)}
+SQUARE_LIMITS = {"D": kv.Dim(at_most=MAX_CHANNELS)}
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Sizes change from call to call, and knowing more of them would gain nothing but compiles.
 UNSPECIALISED = ["n_heads", "n_queries", "n_keys"]
@@ -102,3 +103,17 @@ def block_size(x: torch.Tensor, n_rows: int) -> int:
     if n_rows <= 16:
         return 16
     return 32 if x.dtype == torch.float32 or x.shape[3] > 128 else 64
+
+
+def padded_operands(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seqlens: torch.Tensor
+) -> list[torch.Tensor]:
+    """Tensors of [B, H, N, D], seen as [B, N, H, channels]."""
+    require_integers(seqlens=seqlens)
+    require(
+        q.ndim == 4 and q.shape == k.shape == v.shape and seqlens.shape == q.shape[:1],
+        "expected q, k and v of one shape [B, H, N, D], and seqlens [B], not "
+        + ", ".join(str(tuple(x.shape)) for x in (q, k, v, seqlens)),
+    )
+    validate(q, k, v)
+    return [aligned(x.transpose(1, 2), channels_for(q, v)) for x in (q, k, v)]

@@ -8,7 +8,8 @@ import triton.language as tl
 
 import kverify as kv
 from kverify.kernels import _heads
-from kverify.kernels._heads import LOG2_E, is_visible, load_rows, my_block, store_rows
+from kverify.kernels._heads import load_rows, my_block, store_rows
+from kverify.kernels._softmax import attend, begin, finish
 from kverify.kernels.attention_backward import fmha_backward
 
 
@@ -33,24 +34,10 @@ def _forward(
     batch, head, first = my_block(n_queries, n_heads, BLOCK)
     queries = first + tl.arange(0, BLOCK)
     q = load_rows(q_ptr, q_strides, batch, head, queries, n_queries, CHANNELS)
-    peak = tl.full([BLOCK], -float("inf"), tl.float32)
-    total = tl.zeros([BLOCK], tl.float32)
-    mixed = tl.zeros([BLOCK, CHANNELS], tl.float32)
     end = tl.minimum(first + BLOCK, n_keys) if CAUSAL else n_keys
-    for start in range(0, end, BLOCK):
-        keys = start + tl.arange(0, BLOCK)
-        k = load_rows(k_ptr, k_strides, batch, head, keys, n_keys, CHANNELS)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where(is_visible(queries[:, None], keys[None, :], n_keys, CAUSAL), scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)  # -inf minus -inf is NaN
-        p = tl.exp2((scores - shift[:, None]) * LOG2_E)
-        decay = tl.exp2((peak - shift) * LOG2_E)
-        v = load_rows(v_ptr, v_strides, batch, head, keys, n_keys, CHANNELS)
-        mixed = tl.dot(p.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
-        total = total * decay + tl.sum(p, 1)
-        peak = new_peak
-    out = mixed / tl.where(total == 0, 1.0, total)[:, None]
+    sums = begin(BLOCK, CHANNELS)
+    sums = attend(sums, q, queries, k_ptr, v_ptr, k_strides, v_strides, batch, head, 0, end, scale, CAUSAL)
+    out, (peak, total, _) = finish(sums), sums
     store_rows(out_ptr, out, batch, head, n_heads, queries, n_queries)
     tl.store(
         lse_ptr + (batch * n_heads + head) * n_queries + queries, peak + tl.log(total), queries < n_queries

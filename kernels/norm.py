@@ -8,29 +8,9 @@ import triton.language as tl
 
 import kverify as kv
 from kverify.kernels._operands import as_rows, require, require_floats, tile
+from kverify.kernels._tiles import load_tile, store_tile
 
 _MAX_PARTIALS = 256  # rows of partial sums for the weight's gradient: enough programs to fill a GPU
-
-
-@triton.jit
-def _load(
-    ptr: tl.tensor,
-    stride_row: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    n_rows: tl.tensor,
-    n_cols: tl.tensor,
-) -> tl.tensor:
-    mask = (rows[:, None] < n_rows) & (cols[None, :] < n_cols)
-    return tl.load(ptr + rows[:, None] * stride_row + cols[None, :], mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def _store(
-    ptr: tl.tensor, values: tl.tensor, rows: tl.tensor, cols: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor
-) -> None:
-    mask = (rows[:, None] < n_rows) & (cols[None, :] < n_cols)
-    tl.store(ptr + rows[:, None] * n_cols + cols[None, :], values, mask)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -49,15 +29,15 @@ def _forward(
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     squares = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
     for start in range(0, n_cols, BLOCK_COLS):
-        x = _load(x_ptr, stride_x, rows, start + tl.arange(0, BLOCK_COLS), n_rows, n_cols)
+        x = load_tile(x_ptr, stride_x, rows, start + tl.arange(0, BLOCK_COLS), n_rows, n_cols)
         squares += x * x
     rms = tl.rsqrt(tl.sum(squares, 1) / n_cols + eps)
     tl.store(rms_ptr + rows, rms, rows < n_rows)
     for start in range(0, n_cols, BLOCK_COLS):  # the second read comes from the cache
         cols = start + tl.arange(0, BLOCK_COLS)
-        x = _load(x_ptr, stride_x, rows, cols, n_rows, n_cols)
+        x = load_tile(x_ptr, stride_x, rows, cols, n_rows, n_cols)
         weight = tl.load(weight_ptr + cols, cols < n_cols, other=0.0).to(tl.float32)
-        _store(out_ptr, x * rms[:, None] * weight[None, :], rows, cols, n_rows, n_cols)
+        store_tile(out_ptr, x * rms[:, None] * weight[None, :], n_cols, rows, cols, n_rows, n_cols)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -80,15 +60,15 @@ def _backward_x(
     for start in range(0, n_cols, BLOCK_COLS):
         cols = start + tl.arange(0, BLOCK_COLS)
         weight = tl.load(weight_ptr + cols, cols < n_cols, other=0.0).to(tl.float32)
-        normed = _load(x_ptr, stride_x, rows, cols, n_rows, n_cols) * rms
-        products += _load(grad_ptr, stride_grad, rows, cols, n_rows, n_cols) * weight[None, :] * normed
+        normed = load_tile(x_ptr, stride_x, rows, cols, n_rows, n_cols) * rms
+        products += load_tile(grad_ptr, stride_grad, rows, cols, n_rows, n_cols) * weight[None, :] * normed
     along = tl.sum(products, 1)[:, None] / n_cols
     for start in range(0, n_cols, BLOCK_COLS):
         cols = start + tl.arange(0, BLOCK_COLS)
         weight = tl.load(weight_ptr + cols, cols < n_cols, other=0.0).to(tl.float32)
-        normed = _load(x_ptr, stride_x, rows, cols, n_rows, n_cols) * rms
-        weighted = _load(grad_ptr, stride_grad, rows, cols, n_rows, n_cols) * weight[None, :]
-        _store(dx_ptr, (weighted - normed * along) * rms, rows, cols, n_rows, n_cols)
+        normed = load_tile(x_ptr, stride_x, rows, cols, n_rows, n_cols) * rms
+        weighted = load_tile(grad_ptr, stride_grad, rows, cols, n_rows, n_cols) * weight[None, :]
+        store_tile(dx_ptr, (weighted - normed * along) * rms, n_cols, rows, cols, n_rows, n_cols)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -111,8 +91,8 @@ def _backward_weight(
     for start in range(part * BLOCK_ROWS, n_rows, tl.num_programs(1) * BLOCK_ROWS):
         rows = start + tl.arange(0, BLOCK_ROWS)
         rms = tl.load(rms_ptr + rows, rows < n_rows, other=0.0)
-        normed = _load(x_ptr, stride_x, rows, cols, n_rows, n_cols) * rms[:, None]
-        total += _load(grad_ptr, stride_grad, rows, cols, n_rows, n_cols) * normed
+        normed = load_tile(x_ptr, stride_x, rows, cols, n_rows, n_cols) * rms[:, None]
+        total += load_tile(grad_ptr, stride_grad, rows, cols, n_rows, n_cols) * normed
     tl.store(partial_ptr + part * n_cols + cols, tl.sum(total, 0), cols < n_cols)
 
 

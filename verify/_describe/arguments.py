@@ -48,6 +48,13 @@ class Argument:
         return isinstance(self.spec, Scalar)
 
     @property
+    def is_size(self) -> bool:
+        """Whether it is an option that a shape may name, as it would a dim."""
+        spec = self.spec
+        numbers = (spec.low, spec.high) if isinstance(spec, Scalar) else getattr(spec, "values", [None])
+        return all(type(number) is int for number in numbers)
+
+    @property
     def is_fixed(self) -> bool:
         return isinstance(self.spec, Choice) and len(self.spec.values) == 1
 

@@ -138,7 +138,8 @@ def _read_args(args: Any, reference: Callable[..., Any]) -> dict[str, Argument]:
 
 def _domains(arguments: Mapping[str, Argument], settings: Settings, more: Sequence[str]) -> dict[str, Domain]:
     shapes = [shape for argument in arguments.values() for shape in (argument.shape, argument.bound) if shape]
-    names = [*(name for argument in arguments.values() for name in argument.dims), *more]
+    used = [name for argument in arguments.values() for name in argument.dims]
+    names = [name for name in (*used, *more) if name not in arguments or not arguments[name].is_size]
     for argument in arguments.values():  # a dim that only a build function uses is declared by `dims`
         if argument.build is not None:
             names += [name for name in wanted_names(argument.build) if name in settings.dims]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 
 from kverify._modules import module_class
 
@@ -30,7 +31,7 @@ def function_name(function: Any) -> str:
 
 def _written_as(function: Any) -> Any:
     """A custom op is written as a plain function."""
-    return function._init_fn if isinstance(function, torch.library.CustomOpDef) else function
+    return function._init_fn if isinstance(function, CustomOpDef) else function
 
 
 def signature_of(function: Any) -> inspect.Signature | None:

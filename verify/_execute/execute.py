@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
+import torch._functorch.config
 
 from kverify._describe.pair import Pair
 from kverify._describe.settings import DEFAULT_TARGET
@@ -59,6 +60,8 @@ def execute(
     with (
         watch(device, config=case.config, first_call=case.first_call, compile_for=compile_for) as launches,
         torch.autograd.set_multithreading_enabled(False),
+        # Or else a compiled backward pass reuses what was saved for it, and cannot run twice.
+        torch._functorch.config.patch(donated_buffer=False),
     ):
         execution = _Execution(pair, inputs, guarded, device, Observed(launches))
         try:

@@ -55,7 +55,7 @@ def run_trial(
     budget: Budget | None = None,
     not_fused: Collection[str] = (),
 ) -> Verdict:
-    """The reference runs first, or on values that the kernel never sees: it cannot change what is expected."""
+    """The reference runs first, or on values that the kernel never sees, and so cannot change."""
     with _threads_for(inputs):
         inputs = with_choices(pair, inputs, device)
         # For small tensors, launching float64 ops on a GPU takes longer than a CPU needs for them.

@@ -37,10 +37,22 @@ _NARROW = "Narrow `dims`, or make the example smaller."
 _BYTES_TO_FILL = 32  # for each element of the tensor that is being filled: a few float64 copies
 
 
+def _sizes(description: Description, case: Case) -> dict[str, int]:
+    """All that a shape may name."""
+    given = description.settings.examples[case.example].options if case.example else {}
+    options = {
+        name: given.get(name, argument.option(case.options.get(name, 0)))
+        for name, argument in description.arguments.items()
+        if argument.is_size
+    }
+    return {**options, **case.sizes}
+
+
 def argument_shapes(description: Description, case: Case) -> dict[str, tuple[int, ...]]:
     """Raises `NoSuchShape` where the sizes do not fit together."""
+    sizes = _sizes(description, case)
     return {
-        name: argument.shape.evaluate(case.sizes, case.leading)
+        name: argument.shape.evaluate(sizes, case.leading)
         for name, argument in description.arguments.items()
         if argument.shape is not None
     }
@@ -133,7 +145,7 @@ class _Builder:
     def _filled(self, name: str, rng: np.random.Generator) -> torch.Tensor:
         case, shape, argument = self.case, self.shapes[name], self.description.arguments[name]
         spec = argument.spec
-        bound = argument.bound.evaluate(case.sizes)[0] if argument.bound else 0
+        bound = argument.bound.evaluate(_sizes(self.description, case))[0] if argument.bound else 0
         if isinstance(spec, Index):
             return values.fill_indices(spec, shape, bound, rng, values.NEG_INF in case.values.values())
         if isinstance(spec, Lengths):

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
@@ -22,7 +23,7 @@ from kverify._sweep.profiles import Budget
 from kverify._sweep.space import ALONE, Factor, Level, Space
 from kverify._sweep.variants import Tuned, variants
 
-_EXAMPLE_ELEMENTS_ON_CPU = 2**20
+_EXAMPLES_ON_CPU = Budget(2**20)
 
 
 class Trials(Protocol):
@@ -56,7 +57,7 @@ class Sweep:
             self._fit(replace(case, seed=self._template().seed), profile.usual)
         if profile.extremes:
             for case in self._examples():
-                self.trials.attempt(case, None)
+                self._attempt_example(case)
 
     def _template(self) -> Case:
         number = next(self._numbers)
@@ -104,13 +105,21 @@ class Sweep:
             sizes = {name: size for name, size in example.dims.items() if name != LEADING}
             leading = read_leading(example.dims[LEADING])[0] if LEADING in example.dims else ()
             case = replace(self._template(), sizes=sizes, leading=leading, example=title)
-            elements = sum(map(math.prod, argument_shapes(description, case).values()))
             if any(size not in description.domains[name] for name, size in sizes.items()):
                 self.examples_left_out.append(f"the example {title!r} was not run: it lies outside `dims`")
-            elif self.device == "cpu" and elements > _EXAMPLE_ELEMENTS_ON_CPU:
-                self.examples_left_out.append(f"the example {title!r} was not run: its size needs a GPU")
             else:
                 yield case
+
+    def _attempt_example(self, case: Case) -> None:
+        budget = _EXAMPLES_ON_CPU if self.device == "cpu" else None
+        elements = sum(map(math.prod, argument_shapes(self.space.description, case).values()))
+        outcome = Outcome.OVERSIZED
+        with suppress(OverBudget):
+            if budget is None or elements <= budget.elements:
+                outcome = self.trials.attempt(case, budget)
+        if outcome is not Outcome.COMPARED:
+            why = "its size needs a GPU" if outcome is Outcome.OVERSIZED else f"it was {outcome.value}"
+            self.examples_left_out.append(f"the example {case.example!r} was not compared: {why}")
 
     def gaps(self) -> list[str]:
         """What the sweep tried and never compared."""

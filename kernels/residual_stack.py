@@ -1,0 +1,164 @@
+"""A stack of layers on block attention residuals, in four forms.
+
+Phase 1 runs once for each block, over the finished sources. Phase 2 runs for each later layer of the block.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import kverify as kv
+from kverify.kernels._operands import require
+from kverify.kernels._sources import LIMITS
+from kverify.kernels.residual_merge import attn_res_phase2
+from kverify.kernels.residual_mix import attn_res_phase1
+
+Layers = Sequence[Callable[[torch.Tensor], torch.Tensor]]
+_implements_the_stack = kv.implements(kv.references.block_attn_res, dims=LIMITS)
+
+
+@dataclass(frozen=True)
+class _Block:
+    span: slice  # of the queries
+    layers: Layers
+    eps: float
+    phase1: Callable[..., tuple[torch.Tensor, torch.Tensor]] = attn_res_phase1
+    phase2: Callable[..., torch.Tensor] = attn_res_phase2
+
+    def __call__(self, queries: torch.Tensor, *finished: torch.Tensor) -> torch.Tensor:
+        """Its own source. The last block has one query more than layers, and returns that mix."""
+        own = queries[self.span]
+        mixes, lses = (each.unbind() for each in self.phase1(torch.stack(finished), own, self.eps))
+        mixed, partial = mixes[0], None
+        for i, layer in enumerate(self.layers, 1):
+            partial = layer(mixed) if partial is None else partial + layer(mixed)
+            if i == len(own):
+                return partial
+            mixed = self.phase2(partial, own[i], mixes[i], lses[i], self.eps)
+        return mixed
+
+
+def _blocks(queries: torch.Tensor, layers: Layers, block_size: int, eps: float, *phases: Any) -> list[_Block]:
+    require(block_size >= 1, f"block_size must be at least 1, not {block_size}")
+    require(
+        queries.ndim == 2 and len(queries) == len(layers) + 1,
+        f"{len(layers)} layers need queries of [{len(layers) + 1}, D], not {tuple(queries.shape)}",
+    )
+    spans = [slice(first, first + block_size) for first in range(0, len(queries), block_size)]
+    return [_Block(span, list(layers)[span], eps, *phases) for span in spans]
+
+
+def _sources(
+    x: torch.Tensor, queries: torch.Tensor, blocks: Sequence[Callable[..., Any]]
+) -> list[torch.Tensor]:
+    """The result comes last."""
+    sources = [x]
+    for block in blocks:
+        sources.append(block(queries, *sources))
+    return sources
+
+
+@_implements_the_stack
+def block_attn_res(
+    x: torch.Tensor, queries: torch.Tensor, layers: Layers, block_size: int = 8, eps: float = 2**-23
+) -> torch.Tensor:
+    """x is [B, T, D], and L layers take [L + 1, D] queries. Autograd keeps every activation."""
+    return _sources(x, queries, _blocks(queries, layers, block_size, eps))[-1]
+
+
+@_implements_the_stack
+def block_attn_res_checkpointed(
+    x: torch.Tensor, queries: torch.Tensor, layers: Layers, block_size: int = 8, eps: float = 2**-23
+) -> torch.Tensor:
+    """Each block is under `torch.utils.checkpoint`."""
+    blocks = _blocks(queries, layers, block_size, eps)
+    return _sources(
+        x, queries, [functools.partial(checkpoint, each, use_reentrant=False) for each in blocks]
+    )[-1]
+
+
+def _trained(layers: Sequence[Any]) -> list[torch.Tensor]:
+    return [weight for weight in nn.ModuleList(layers).parameters() if weight.requires_grad]
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, blocks: list[_Block], x: torch.Tensor, queries: torch.Tensor, *weights: torch.Tensor
+    ) -> torch.Tensor:
+        *sources, out = _sources(x, queries, blocks)
+        ctx.save_for_backward(queries, *sources)
+        ctx.blocks, ctx.weights = blocks, weights
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """From the last block to the first, so that a source's gradient is whole before its block runs."""
+        queries, *sources = (each.detach().requires_grad_() for each in ctx.saved_tensors)
+        totals: dict[torch.Tensor, torch.Tensor] = {}
+        for count, block in reversed(list(enumerate(ctx.blocks, 1))):
+            inputs = [queries, *sources[:count], *_trained(block.layers)]
+            with torch.enable_grad():
+                result = block(queries, *sources[:count])
+            upstream = grad if count == len(sources) else totals.pop(sources[count]).to(result.dtype)
+            for leaf, part in zip(
+                inputs, torch.autograd.grad(result, inputs, upstream, allow_unused=True), strict=True
+            ):
+                if part is not None:
+                    totals[leaf] = totals[leaf] + part if leaf in totals else part.float()
+        return None, *map(totals.get, (sources[0], queries, *ctx.weights))
+
+
+@_implements_the_stack
+def block_attn_res_recomputed(
+    x: torch.Tensor, queries: torch.Tensor, layers: Layers, block_size: int = 8, eps: float = 2**-23
+) -> torch.Tensor:
+    """One autograd function, which keeps only the sources. The layers are modules without randomness."""
+    require(
+        all(isinstance(layer, nn.Module) for layer in layers),
+        "every layer must be an nn.Module, so that its parameters can be found",
+    )
+    out: torch.Tensor = _Recomputed.apply(
+        _blocks(queries, layers, block_size, eps), x, queries, *_trained(layers)
+    )
+    return out
+
+
+def _logits(x: torch.Tensor, query: torch.Tensor, eps: float) -> torch.Tensor:
+    x = x.float()
+    return (x * query).sum(-1, keepdim=True) * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
+
+
+def _torch_phase1(
+    values: torch.Tensor, queries: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    wide = values.float()
+    logits = _logits(wide, queries.float()[:, None, None, None], eps)
+    return (logits.softmax(1) * wide).sum(1).to(values.dtype), logits.logsumexp(1)
+
+
+def _torch_phase2(
+    partial: torch.Tensor, query: torch.Tensor, out: torch.Tensor, lse: torch.Tensor, eps: float
+) -> torch.Tensor:
+    wide = partial.float()
+    return torch.lerp(out.float(), wide, torch.sigmoid(_logits(wide, query.float(), eps) - lse)).to(out.dtype)
+
+
+@functools.cache
+def _compiled_phases() -> list[Callable[..., Any]]:
+    """On first use, since `torch.compile` takes seconds to import."""
+    return [torch.compile(phase, dynamic=True) for phase in (_torch_phase1, _torch_phase2)]
+
+
+@_implements_the_stack
+def block_attn_res_compiled(
+    x: torch.Tensor, queries: torch.Tensor, layers: Layers, block_size: int = 8, eps: float = 2**-23
+) -> torch.Tensor:
+    """The two phases are PyTorch under `torch.compile`."""
+    return _sources(x, queries, _blocks(queries, layers, block_size, eps, *_compiled_phases()))[-1]
