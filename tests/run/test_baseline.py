@@ -43,12 +43,6 @@ def test_a_check_that_was_left_out_on_purpose_is_not_gone(project, file, narrowi
     assert project.run(".", "--baseline=old", narrowing).status == 0
 
 
-def test_a_worker_tells_which_checks_it_left_out(project, file):
-    assert (
-        project.kverify("run", ".", "--profile=quick", "--tx=popen", "-ksecond", "--baseline=old").status == 0
-    )
-
-
 def test_the_projects_baseline_does_not_hold_a_run_of_one_file_to_the_rest(project, file):
     project.write("pyproject.toml", "[tool.kverify]\nbaseline = 'old'\ntargets = ['test_other.py']")
     project.write("test_other.py", "test_third = kv.check(**checked(double))")

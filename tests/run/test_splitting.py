@@ -64,8 +64,9 @@ def test_workers_take_a_gpu_each_and_give_the_same_report(project, whole):
 def test_a_remote_worker_runs_in_its_own_copy_and_gives_the_same_report(project, whole, tmp_path_factory):
     remote = tmp_path_factory.mktemp("remote")
     shutil.copy("test_kernels.py", remote)
-    assert project.kverify(*RUN, f"--tx=popen//chdir={remote}", "--report=report").status == 1
-    assert timeless(project.report()) == whole
+    narrowed = ["-kright", "--baseline=whole"]  # the worker must tell which check it left out
+    assert project.kverify(*RUN, *narrowed, f"--tx=popen//chdir={remote}", "--report=report").status == 0
+    assert timeless(project.report())["checks"] == whole["checks"][:2]
     assert {path.name for path in remote.iterdir()} - {"__pycache__", ".hypothesis"} == {
         "gpus",
         "test_kernels.py",

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ACCIDENTS = """
-import ctypes, os, signal
+import ctypes, signal, time
 
 def segfaults(x):
     if x.numel() == 3:
@@ -19,7 +19,7 @@ def segfaults(x):
 
 def spins(x):
     while x.numel() == 3:
-        pass
+        time.sleep(0.1)
     return 2 * x
 
 def blocks(x):
@@ -102,6 +102,8 @@ def test_a_kernel_that_raises_a_memory_error_has_not_refused_its_inputs(project)
 
 def test_pytest_interrupts_a_hang_in_its_own_process(project):
     project.write("test_kernels.py", ACCIDENTS + "test_hang = kv.check(**checked(spins, dims={'D': 3}))")
+    project.write("warm_up.py", "right = kv.check(**checked(double))")
+    project.run("warm_up.py")  # so that the limit interrupts none of torch's lazy imports
     before = signal.getsignal(signal.SIGUSR2)
     ran = project.pytest("--kverify-timeout=2", "--kverify-report=report")
     assert ran.status == 1
@@ -109,6 +111,14 @@ def test_pytest_interrupts_a_hang_in_its_own_process(project):
         r"a case hangs(?s:.*)x \(3,\)(?s:.*)kverify replay", message(project.checks()["test_hang"])
     )
     assert signal.getsignal(signal.SIGUSR2) == before
+
+
+def test_plain_pytest_names_a_hang_that_it_cannot_interrupt_before_it_ends(project):
+    project.write("test_kernels.py", ACCIDENTS + "test_hang = kv.check(**checked(blocks, dims={'D': 3}))")
+    ran = project.spawn("pytest", f"--kverify-timeout={LIMIT}", "--kverify-report=report")
+    assert ran.status == 1
+    assert "kverify replay test_kernels.py::test_hang v1,float32,dim.D=3" in ran.err
+    assert project.report()["partial"]
 
 
 def test_pytest_names_the_case_in_which_it_lost_a_worker(project):
@@ -168,7 +178,11 @@ def test_a_stopped_run_leaves_a_partial_report_and_no_process(project, stop, sta
     project.write("kernels.py", STALLS)
     project.write("report/report.html", "of an earlier run")
     arguments = ["run", "kernels.py", "--profile=quick", "--report=report", "--tx=popen"]
-    with project.start("kverify", *arguments, start_new_session=True) as process:
+    as_in_a_terminal = {
+        "start_new_session": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with project.start("kverify", *arguments, **as_in_a_terminal) as process:
         try:
             eventually(lambda: (project.path / "pids").exists() and project.checks())
             stop(process.pid)
