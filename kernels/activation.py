@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._operands import as_rows, require, require_floats, tile
 
 
@@ -87,7 +88,7 @@ class _SwiGlu(torch.autograd.Function):
         return tuple(gradients)
 
 
-@kv.implements(kv.references.swiglu, precision="fused")
+@kv.implements(references.swiglu, precision="fused")
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     """`silu(gate) * up`."""
     require_floats(gate=gate, up=up)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels import _heads
 from kverify.kernels._heads import load_rows, my_block, store_rows
 from kverify.kernels._softmax import attend, begin, finish
@@ -77,7 +78,7 @@ class _Attention(torch.autograd.Function):
         return *fmha_backward(q, k, v, out, lse, grad_out, delta, *ctx.options), None, None
 
 
-@kv.implements(kv.references.fmha, dims=_heads.LIMITS, precision="fused")
+@kv.implements(references.fmha, dims=_heads.LIMITS, precision="fused")
 def fmha(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False, scale: float | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels import _heads
 from kverify.kernels._heads import LOG2_E, is_visible, load_rows, my_block, store_rows
 from kverify.kernels._operands import require, require_floats
@@ -122,7 +123,7 @@ def _backward_queries(
 
 
 @kv.implements(
-    kv.references.fmha_backward, args={"key_splits": [1, 2, 5]}, dims=_heads.LIMITS, precision="fused"
+    references.fmha_backward, args={"key_splits": [1, 2, 5]}, dims=_heads.LIMITS, precision="fused"
 )
 def fmha_backward(
     q: torch.Tensor,

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._operands import dense, require, require_floats
 from kverify.kernels._tiles import load_tile, store_tile
 
@@ -103,7 +104,7 @@ def _means(x: torch.Tensor, block: int) -> torch.Tensor:
     return means
 
 
-@kv.implements(kv.references.block_topk_index, args=BLOCK_SIZES)
+@kv.implements(references.block_topk_index, args=BLOCK_SIZES)
 def block_topk_index(
     q: torch.Tensor, k: torch.Tensor, top_k: int, block_m: int = 64, block_n: int = 64
 ) -> torch.Tensor:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels import _heads
 from kverify.kernels._heads import load_rows, my_block, store_rows
 from kverify.kernels._operands import dense, require, require_integers, require_no_gradient
@@ -71,7 +72,7 @@ def _packed(
         store_rows(out_ptr, finish(sums), 0, head, n_heads, queries.to(tl.int64), stop)
 
 
-@kv.implements(kv.references.causal_attention, dims=_heads.SQUARE_LIMITS, precision="fused")
+@kv.implements(references.causal_attention, dims=_heads.SQUARE_LIMITS, precision="fused")
 def causal_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seqlens: torch.Tensor, scale: float | None = None
 ) -> torch.Tensor:
@@ -95,7 +96,7 @@ def causal_attention(
     return out[..., :size].contiguous()
 
 
-@kv.implements(kv.references.varlen_attention, dims=_heads.SQUARE_LIMITS, precision="fused")
+@kv.implements(references.varlen_attention, dims=_heads.SQUARE_LIMITS, precision="fused")
 def varlen_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cu_seqlens: torch.Tensor, scale: float | None = None
 ) -> torch.Tensor:

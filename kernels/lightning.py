@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._operands import require, require_floats, require_no_gradient, require_shapes
 
 _BLOCK = 32
@@ -68,7 +69,7 @@ def _step(
 
 
 @kv.implements(
-    kv.references.lightning_decode,
+    references.lightning_decode,
     args={
         "out": kv.Buffer("B H 1 E", result="out.0"),
         "new_state": kv.Buffer("B H D E", result="out.1", dtype=torch.float32),
@@ -101,7 +102,7 @@ def lightning_decode_into(
     )
 
 
-@kv.implements(kv.references.lightning_decode, precision="fused")
+@kv.implements(references.lightning_decode, precision="fused")
 def lightning_decode(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, state: torch.Tensor, slope: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -111,7 +112,7 @@ def lightning_decode(
     return out, new_state
 
 
-@kv.implements(kv.references.lightning_decode_steps, precision="fused")
+@kv.implements(references.lightning_decode_steps, precision="fused")
 def lightning_decode_steps(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, state: torch.Tensor, slope: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:

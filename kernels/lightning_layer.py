@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._operands import require
 from kverify.kernels.lightning import lightning_decode_into
 from kverify.kernels.norm import rms_norm
@@ -19,7 +20,7 @@ def _slopes(heads: int) -> torch.Tensor:
     return torch.exp2(-8 * numbers.double() / rungs).float().view(heads, 1, 1)
 
 
-@kv.implements(kv.references.LightningLayer)
+@kv.implements(references.LightningLayer)
 class LightningLayer(nn.Module):
     """Takes x, [B, 1, hidden], and an fp32 state, [B, H, D, E]. Returns the next of each. Forward only."""
 

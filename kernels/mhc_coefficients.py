@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels import _projection
 from kverify.kernels._operands import dense, require, require_floats, require_shapes
 from kverify.kernels._tiles import load_tile, store_tile
@@ -159,7 +160,7 @@ class _Coefficients(torch.autograd.Function):
         return dx, dphi, dlogits.sum(0), (dlogits * m).sum(0), None
 
 
-@kv.implements(kv.references.mhc_coeffs, dims=LIMITS, precision="fused")
+@kv.implements(references.mhc_coeffs, dims=LIMITS, precision="fused")
 def mhc_coeffs(
     x: torch.Tensor,
     phi: torch.Tensor,

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._mixing import dots, mix
 from kverify.kernels._operands import require, require_floats, require_shapes
 
@@ -48,7 +49,7 @@ class _Mix(torch.autograd.Function):
         )
 
 
-@kv.implements(kv.references.mhc_pre, dims=LIMITS, precision="fused")
+@kv.implements(references.mhc_pre, dims=LIMITS, precision="fused")
 def mhc_pre(x: torch.Tensor, h_pre: torch.Tensor) -> torch.Tensor:
     """The sum over the streams of `h_pre[i] * x[i]`. x is [..., n, C], with n up to 16."""
     require_floats(x=x, h_pre=h_pre)
@@ -58,7 +59,7 @@ def mhc_pre(x: torch.Tensor, h_pre: torch.Tensor) -> torch.Tensor:
     return out.view(*x.shape[:-2], x.shape[-1])
 
 
-@kv.implements(kv.references.mhc_post_res, dims=LIMITS, precision="fused")
+@kv.implements(references.mhc_post_res, dims=LIMITS, precision="fused")
 def mhc_post_res(
     x: torch.Tensor, f_out: torch.Tensor, h_post: torch.Tensor, h_res: torch.Tensor
 ) -> torch.Tensor:

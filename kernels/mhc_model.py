@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._heads import MAX_CHANNELS
 from kverify.kernels._operands import require
 from kverify.kernels.activation import swiglu
@@ -53,7 +54,7 @@ class _Block(nn.Module):
 
 
 @kv.implements(
-    kv.references.MhcLanguageModel, dims={**LIMITS, "head_size": kv.Dim(multiple_of=2, at_most=MAX_CHANNELS)}
+    references.MhcLanguageModel, dims={**LIMITS, "head_size": kv.Dim(multiple_of=2, at_most=MAX_CHANNELS)}
 )
 class MhcLanguageModel(nn.Module):
     """Tokens, [B, T], to logits. Each wrapper's `b` and `alphas` are fp32, whatever the `dtype`."""

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._operands import as_rows, require, require_floats, tile
 from kverify.kernels._tiles import load_tile, store_tile
 
@@ -128,7 +129,7 @@ class _RmsNorm(torch.autograd.Function):
         return dx, dweight, None
 
 
-@kv.implements(kv.references.rms_norm, precision="fused")
+@kv.implements(references.rms_norm, precision="fused")
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
     """`x / sqrt(mean(x^2) + eps) * weight`, over the last dim."""
     require_floats(x=x, weight=weight)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._operands import dense, require, require_floats, require_shapes
 from kverify.kernels._sources import LIMITS, MAX_PARTIALS, rms_of, whole_rows
 from kverify.kernels._tiles import load_column, load_row, load_tile, store_tile
@@ -97,7 +98,7 @@ class _Phase2(torch.autograd.Function):
         return None, dpartial, dquery.sum(0), dout, dlse
 
 
-@kv.implements(kv.references.attn_res_phase2, dims=LIMITS, precision="fused")
+@kv.implements(references.attn_res_phase2, dims=LIMITS, precision="fused")
 def attn_res_phase2(
     partial: torch.Tensor, query: torch.Tensor, out: torch.Tensor, lse: torch.Tensor, eps: float = 2**-23
 ) -> torch.Tensor:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._operands import dense, require, require_floats
 from kverify.kernels._sources import LIMITS, MAX_PARTIALS, rms_of, whole_rows
 from kverify.kernels._tiles import load_column, load_row, load_tile, my_rows, store_tile
@@ -171,7 +172,7 @@ class _Phase1(torch.autograd.Function):
         return dvalues, dqueries, None
 
 
-@kv.implements(kv.references.attn_res_phase1, dims=LIMITS, precision="fused")
+@kv.implements(references.attn_res_phase1, dims=LIMITS, precision="fused")
 def attn_res_phase1(
     values: torch.Tensor, queries: torch.Tensor, eps: float = 2**-23
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,13 +13,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._operands import require
 from kverify.kernels._sources import LIMITS
 from kverify.kernels.residual_merge import attn_res_phase2
 from kverify.kernels.residual_mix import attn_res_phase1
 
 Layers = Sequence[Callable[[torch.Tensor], torch.Tensor]]
-_implements_the_stack = kv.implements(kv.references.block_attn_res, dims=LIMITS)
+_implements_the_stack = kv.implements(references.block_attn_res, dims=LIMITS)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels._operands import require, require_floats, tile
 
 
@@ -85,7 +86,7 @@ class _Rope(torch.autograd.Function):
         return _launch(grad_out, cos, sin, backward=True), None, None
 
 
-@kv.implements(kv.references.rope, precision="fused")
+@kv.implements(references.rope, precision="fused")
 def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     """x is [B, H, T, D] with D even. cos and sin are [T, D/2], and get no gradient."""
     require_floats(x=x, cos=cos, sin=sin)

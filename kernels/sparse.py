@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 import kverify as kv
+from kverify import references
 from kverify.kernels import _heads
 from kverify.kernels._heads import load_rows, store_rows
 from kverify.kernels._operands import dense, require, require_integers, require_no_gradient
@@ -63,9 +64,7 @@ def _forward(
     )
 
 
-@kv.implements(
-    kv.references.block_sparse_attention, BLOCK_SIZES, dims=_heads.SQUARE_LIMITS, precision="fused"
-)
+@kv.implements(references.block_sparse_attention, BLOCK_SIZES, dims=_heads.SQUARE_LIMITS, precision="fused")
 def block_sparse_attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -111,7 +110,7 @@ def block_sparse_attention(
 
 
 @kv.implements(
-    kv.references.topk_sparse_attention,
+    references.topk_sparse_attention,
     args={**BLOCK_SIZES, "block_index": kv.Chosen(by=block_topk_index)},
     dims=_heads.SQUARE_LIMITS,
     precision="fused",

@@ -1,7 +1,6 @@
 """Lightning attention's decode step: a state that decays, and takes in one key and value at a time."""
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import kverify as kv
@@ -80,7 +79,7 @@ class LightningLayer(nn.Module):
 
     def __init__(self, hidden: int, H: int, D: int, E: int, activation: str = "silu") -> None:
         super().__init__()
-        self.sizes, self.activation = [D, D, E], {"silu": F.silu, "gelu": F.gelu}[activation]
+        self.sizes, self.activation = [D, D, E], {"silu": nn.SiLU, "gelu": nn.GELU}[activation]()
         self.qkv = nn.Linear(hidden, H * (2 * D + E), bias=False)
         self.gate = nn.Linear(hidden, H * E, bias=False)
         self.norm = nn.Parameter(torch.ones(H * E))

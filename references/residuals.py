@@ -78,7 +78,7 @@ def _layers(L: int, D: int, gated: int, eps: float) -> list[nn.Module]:
         "block_size": [8, 1, 2],
         "eps": _EPS,
     },
-    dims={"L": kv.Dim(at_most=32), "gated": [0, 1]},
+    dims={"L": [1, 2, 5, 9], "gated": [0, 1]},
     independent=["B", "T"],
     examples={
         "model": kv.Example({"L": 32, "gated": 1, "B": 64, "T": 2048, "D": 512}, dtypes=[torch.bfloat16])

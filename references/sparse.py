@@ -14,7 +14,8 @@ _MODEL = {"model": kv.Example(MODEL_DIMS, options={"top_k": 5}, dtypes=[torch.fl
 def _means(x: torch.Tensor, block: int) -> torch.Tensor:
     size = x.shape[-2]
     counts = (size - torch.arange(0, size, block, device=x.device)).clamp(max=block)
-    return F.pad(x, (0, 0, 0, -size % block)).unflatten(-2, (len(counts), block)).sum(-2) / counts[:, None]
+    blocks = torch.unflatten(F.pad(x, (0, 0, 0, -size % block)), -2, (len(counts), block))
+    return blocks.sum(-2) / counts[:, None]
 
 
 def _block_scores(q: torch.Tensor, k: torch.Tensor, block_m: int, block_n: int) -> torch.Tensor:

@@ -48,7 +48,8 @@ class Check:
         try:
             settings = inherit(kernel, reference, given)
             self._swept = read_dtypes(settings.get("dtypes", SWEPT))
-            self._description = describe(kernel, reference, settings)
+            described = describe(kernel, reference, settings)
+            self._description = replace(described, own_dims=tuple(given.get("dims") or ()))
             validate_narrowing(self._description.settings)
         except DescriptionError as error:
             if not DEFERRING.get():

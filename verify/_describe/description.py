@@ -36,6 +36,7 @@ class Description:
     build_order: tuple[str, ...]
     domains: dict[str, Domain]
     leading: tuple[tuple[int, ...], ...] | None  # None without "...", and empty where it is not narrowed
+    own_dims: tuple[str, ...] = ()  # those that the check narrows itself, and that its op's examples must fit
 
     @property
     def settings(self) -> Settings:

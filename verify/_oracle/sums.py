@@ -16,7 +16,9 @@ _RANDOM = _EPS / 4
 # Where the steps all err the same way, the error grows with n. Tensor cores round each step toward zero.
 _ONE_WAY = _EPS / 32
 _MANY = 32  # terms, below which that makes no difference
-_GRIDS = (0.57, 0.71, 0.93)  # spacings that a running sum may have, in eps of the whole sum
+# Spacings that a running sum may have, in eps of the whole sum. A value may by chance lie near all of the
+# first three. Among many sums, its neighbours make up for that.
+_GRIDS = (0.57, 0.71, 0.93, 0.53, 0.63, 0.79, 0.86, 0.99)
 
 # The ops in which a mask decides a shape, and so must be the same for all samples.
 MASKED_BY_SHAPE = ("index", "index_put", "_index_put_impl", "masked_select", "masked_scatter")
@@ -75,7 +77,7 @@ def _drift(terms: torch.Tensor, axes: Any, count: int) -> torch.Tensor:
     if count < _MANY:
         return torch.zeros_like(total)
     worst = torch.zeros_like(total)
-    for share in _GRIDS:
+    for share in _GRIDS[: 3 if total.numel() >= 2 * _MANY else None]:
         grid = (total.abs() * (_EPS * share)).clamp_(min=1e-280)
         steps = terms / grid
         lost = _finite(steps.round().sub_(steps)).sum(axes, keepdim=True)

@@ -105,7 +105,7 @@ class Sweep:
             sizes = {name: size for name, size in example.dims.items() if name != LEADING}
             leading = read_leading(example.dims[LEADING])[0] if LEADING in example.dims else ()
             case = replace(self._template(), sizes=sizes, leading=leading, example=title)
-            if any(size not in description.domains[name] for name, size in sizes.items()):
+            if any(sizes[dim] not in description.domains[dim] for dim in sizes.keys() & description.own_dims):
                 self.examples_left_out.append(f"the example {title!r} was not run: it lies outside `dims`")
             else:
                 yield case
