@@ -25,7 +25,11 @@ def growth(old: TensorResult, new: TensorResult, same_cases: bool) -> str | None
     """`same_cases` says that both runs had one seed and one profile."""
     pairs = [(before, new.probes[key]) for key, before in old.probes.items() if key in new.probes]
     if factor := _typical_growth(old, new, pairs):
-        return f"its typical error is {number(factor)} times what it was" if factor < 1e6 else "it was exact"
+        return (
+            f"its typical error is {number(factor)} times what it was"
+            if factor < 1e50
+            else "it was mostly exact"
+        )
     if min(len(old.probes), len(new.probes)) < _ENOUGH:
         is_small = 0 < sum(new.ulp_histogram) < _STEADY
         return _worst_growth(old, new, "norm_rel", _ROUNDING_ANEW if is_small else _UNKNOWN)

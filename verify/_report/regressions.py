@@ -64,6 +64,8 @@ def remarks(old: Report, new: Report) -> list[str]:
     settings = [("profile", old._profile, new._profile), ("device", *devices)]
     settings += [(name, version, new._versions.get(name)) for name, version in old._versions.items()]
     said += [f"{name}: {was} before, {now} now" for name, was, now in settings if was and now and was != now]
+    if old._partial or old._shard:
+        said.append("the old report holds only a part of its run")
     if (new._partial or new._shard) and (absent := before.keys() - after.keys()):
         kind = "partial" if new._partial else "one shard"
         said.append(

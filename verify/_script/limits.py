@@ -12,6 +12,7 @@ from kverify._oracle.expected import Expected
 
 _REPLAYS = 64
 _PROBE = 0.25  # tolerances
+_NEAR = 0.85  # a smallest case fails only just, and the script weighs its elements a little differently
 
 
 @dataclass(frozen=True)
@@ -54,5 +55,5 @@ def _limits(name: str, truth: torch.Tensor, expected: Expected, ignored: torch.T
     bounds = score(torch.zeros_like(exact))
     # The judge's own limit on a bias, read off from what it makes of a known one.
     used = score(_PROBE * bounds.tolerance * exact.sign()).used
-    bias = _PROBE / used if used > 0 else math.inf
+    bias = _NEAR * _PROBE / used if used > 0 else math.inf
     return Limits(truth, bounds.tolerance.masked_fill(ignored, math.inf), bounds.norm_tolerance, bias)
