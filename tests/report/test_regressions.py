@@ -20,7 +20,7 @@ def fused(a, b):
 
 def worse_when_wide(a, b):
     exact = swiglu(a.float(), b.float())
-    if a.shape[-1] > 2000:
+    if a.shape[-1] > 400:
         return exact * (1 + (-1) ** torch.arange(a.shape[-1]) * 2**-22)
     return exact
 
@@ -60,10 +60,20 @@ def test_a_doubled_error_is_flagged_across_seeds():
     assert "the error of out has grown" in line
 
 
-def test_at_one_seed_a_single_case_is_enough():
+def test_at_one_seed_a_rare_code_path_is_enough():
     (line,) = regressions(run(fused, 0, "fp32"), run(worse_when_wide, 0, "fp32"))[:1]
 
-    assert "the error of out has grown: its worst" in line
+    assert "the error of out has grown: it rose in" in line
+
+
+def test_at_one_seed_the_worst_case_counts_too(cli, store):
+    new = run(fused, 0).to_dict()
+    new["checks"][0]["tensors"][0]["norm_rel"] *= 2
+
+    status, out, _ = cli("diff", store(run(fused, 0), "old.json"), store(new))
+
+    assert status == 1
+    assert "the error of out has grown: its worst norm-relative error went from" in out
 
 
 def test_another_order_of_rounding_is_no_regression():

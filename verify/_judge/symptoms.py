@@ -39,7 +39,7 @@ def symptoms_of(
     pattern = None
     if not (raw.is_floating_point() and bool((is_poison(raw) & wrong).any())):  # that NaN is kverify's own
         pattern = pattern_of(got[region], exact[region], tolerance[region], wrong[region], raw.dtype)
-    found = (place and Pattern(place.text, place.text, of_this_case=True), pattern)
+    found = (Pattern(place.text, place.text, of_this_case=True) if place else None, pattern)
     return Symptoms(
         tuple(exact.shape), tuple(filter(None, found)), heat_map(name, ratio, wrong & ~got.isfinite())
     )

@@ -37,6 +37,12 @@ def growth(old: TensorResult, new: TensorResult, same_cases: bool) -> str | None
         return None
     if any(before > _SAME_ROUNDING * after for before, after in pairs):
         return _worst_growth(old, new, "norm_rel", _ROUNDING_ANEW)
+    # Nothing fell, so what rose is no noise: it is a code path that only some cases take.
+    usual = statistics.median(before for before, _ in pairs)
+    if risen := [after for before, after in pairs if after > _ROUNDING_ALIKE * max(before, usual)]:
+        return (
+            f"it rose in {len(risen)} of {len(pairs)} like cases, to {number(max(risen))}, and fell in none"
+        )
     return _worst_growth(old, new, "norm_rel", _ROUNDING_ALIKE) or _worst_growth(old, new, "max_ulp", 4)
 
 

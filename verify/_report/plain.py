@@ -94,7 +94,7 @@ def _row(parts: Sequence[Reader], value: Any) -> tuple[Any, ...]:
 
 
 def _record(kind: Any) -> Reader:
-    readers = {item.name: _reader(item.type) for item in fields(kind)}
+    readers = {item.name: _reader(cast(Any, item.type)) for item in fields(kind)}
     required = {item.name for item in fields(kind) if item.default is item.default_factory is MISSING}
 
     def read(data: Any) -> Any:

@@ -3,11 +3,12 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from kverify._report.results import CheckResult, Shard
+from kverify._report.results import CheckResult
 from kverify._report.table import LEGEND, tables
 from kverify._report.words import (
     STYLES,
@@ -81,22 +82,19 @@ def _summary(results: Sequence[CheckResult], facts: Sequence[str]) -> Text:
 def render_text(
     results: Sequence[CheckResult],
     *,
-    profile: str | None = None,
-    seed: int | None = None,
-    partial: bool = False,
-    shard: Shard | None = None,
-    merged: Sequence[Shard] = (),
     every_tensor: bool = False,
     failures: bool = True,
     width: int = 100,
     colour: bool = False,
+    **facts: Any,
 ) -> str:
+    """`facts` are the arguments of `run_facts`."""
     checks = [list(group) for _, group in groupby(results, lambda result: result.name)]
     parts = [part for check in checks for part in _check(check, width, every_tensor)]
     if any(result.tensors for result in results):
         parts.append(Text(LEGEND, "dim"))
     parts += [paragraph for check in checks for paragraph in _paragraphs(check, failures)]
-    parts.append(_summary(results, run_facts(results, profile, seed, partial, shard, merged)))
+    parts.append(_summary(results, run_facts(results, **facts)))
     console = Console(
         file=(out := io.StringIO()),
         width=_UNWRAPPED,

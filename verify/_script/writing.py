@@ -107,7 +107,7 @@ def _call(description: Description, inputs: Inputs) -> str:
     if autograd_class(call.function) is not None:  # `apply` takes no keywords
         for name, parameter in list(parameters(call.function, *POSITIONAL).items())[len(values) :]:
             if keywords:
-                values.append(keywords.pop(name, None) or _spelled(parameter.default, name))
+                values.append(keywords.pop(name, "") or _spelled(parameter.default, name))
     return ", ".join([*values, *(f"{name}={value}" for name, value in keywords.items())])
 
 
