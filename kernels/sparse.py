@@ -119,6 +119,8 @@ def topk_sparse_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, top_k: int, block_m: int = 64, block_n: int = 64
 ) -> torch.Tensor:
     """Each block of queries attends to its `top_k` best blocks of keys. Every length is N."""
+    require_no_gradient("topk_sparse_attention", q, k, v)
+    _heads.validate(q, k, v)
     block_index = block_topk_index(q, k, top_k, block_m, block_n)
     seqlens = block_index.new_full(q.shape[:1], q.shape[2])
     return block_sparse_attention(q, k, v, seqlens, block_index, None, block_m, block_n)

@@ -1,10 +1,11 @@
 """One run of the reference in float64, forward and backward."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from kverify._describe.calls import call_by_name, read_gradients
 from kverify._describe.pair import Pair
@@ -30,12 +31,23 @@ def _blaming_the_reference(part: str) -> Iterator[None]:
 
 
 class Run:
-    """Call `forward`, then `backward`. A replay steps in between."""
+    """Call `forward`, then `backward`. A replay steps in between.
+
+    With `saves_copies`, the reference may overwrite what autograd has saved.
+    """
 
     def __init__(
-        self, pair: Pair, inputs: Inputs, mode: Lift, values: Mapping[str, torch.Tensor] | None = None
+        self,
+        pair: Pair,
+        inputs: Inputs,
+        mode: Lift,
+        saves_copies: bool,
+        values: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         self.pair, self.inputs, self.mode = pair, inputs, mode
+        self.saving = (
+            saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x) if saves_copies else nullcontext()
+        )
         mode.meter.admit(sum(8 * placed.values.numel() for placed in inputs.tensors.values()))
         self.sources = {
             name: lifted(values[name] if values else placed.values, mode.device)
@@ -51,7 +63,7 @@ class Run:
     def forward(self) -> dict[str, torch.Tensor]:
         for name in self.wanted:
             self.sources[name].requires_grad_(self.manual is None)
-        with _blaming_the_reference("the reference"), torch.enable_grad(), in_float64(self.mode):
+        with _blaming_the_reference("the reference"), torch.enable_grad(), self.saving, in_float64(self.mode):
             copies = {name: source.clone() for name, source in self.sources.items()}  # it may write to them
             self.result = self.pair.reference(self.inputs.bind(copies))
         self.outputs = named_outputs(self.result)

@@ -16,6 +16,7 @@ from kverify._oracle.upstream import masks_of, upstream_of
 from kverify._sweep.limits import Meter
 from kverify._sweep.placing import Inputs, Placed
 from kverify._trees import named_outputs
+from kverify.errors import OracleError
 
 PASS_BYTES = {"cpu": 2**31, "cuda": 2**34}  # what one replay may hold, with all its samples
 COSTLY = 2**24  # elements computed, from which the memory and the number of replays matter
@@ -63,8 +64,20 @@ class Expected(Expectation):
         upstream: Mapping[str, Placed] | None = None,
     ) -> None:
         self.pair, self.inputs, self.device = pair, inputs, device
+        self._drawn: dict[tuple[Model, str], _Drawn] = {}
+        self._saves_copies = False
+        try:
+            self._evaluate(meter, upstream)
+        except OracleError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+            self._saves_copies = True
+            self._evaluate(Meter(meter.budget, meter.room), upstream)
+
+    def _evaluate(self, meter: Meter, upstream: Mapping[str, Placed] | None) -> None:
+        pair, inputs, device = self.pair, self.inputs, self.device
         mode = Lift(device, meter)
-        run = Run(pair, inputs, mode)
+        run = Run(pair, inputs, mode, self._saves_copies)
         self.outputs = {name: output.detach() for name, output in run.forward().items()}
         self.returned = list(run.outputs)
         self.masks = masks_of(pair, inputs, {name: x.shape for name, x in self.outputs.items()}, device)
@@ -81,7 +94,6 @@ class Expected(Expectation):
         # The bytes that one sample adds to a replay, in which an op holds a few copies of its result.
         self.footprint = meter.peak + 3 * meter.largest
         self.has_kinks = bool(mode.ops & KINKED)
-        self._drawn: dict[tuple[Model, str], _Drawn] = {}
 
     @property
     def owed(self) -> list[str]:
@@ -107,7 +119,7 @@ class Expected(Expectation):
         self, values: Mapping[str, torch.Tensor]
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor | None]]:
         """The outputs and gradients at other input values."""
-        run = Run(self.pair, self.inputs, Lift(self.device), values)
+        run = Run(self.pair, self.inputs, Lift(self.device), self._saves_copies, values)
         outputs = {name: output.detach() for name, output in run.forward().items()}
         return outputs, run.backward(self._lifted_upstream())
 
@@ -135,7 +147,7 @@ class Expected(Expectation):
         """The deviations of every tensor, and the names of those that could overflow."""
         swept = self.inputs.case.dtype
         mode = Replay(model, samples, self.inputs.case.seed % 2**50 * 1024 + first, self.device)
-        run = Run(self.pair, self.inputs, mode)
+        run = Run(self.pair, self.inputs, mode, self._saves_copies)
         upstream = self._lifted_upstream()
         for name, source in run.sources.items():
             shadow, given = mode.shadows.own(source), self.inputs.tensors[name].values

@@ -1,0 +1,125 @@
+"""References as people write them, and the correct results that fixed tolerances reject."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import kverify as kv
+
+
+def in_place(x, w):
+    y = x * w
+    y[..., 0] += 1
+    return y.tanh_().mul_(3)  # autograd alone rejects this
+
+
+def out_of_place(x, w):
+    return torch.tanh(x * w + (torch.arange(len(w)) == 0)) * 3
+
+
+def upcast(x, w):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype) * w
+
+
+WRITTEN = {
+    "float": upcast,
+    "in place": in_place,
+    "layer_norm": lambda x, w: F.layer_norm(x, w.shape, w),
+    "sdpa": lambda x, w: F.scaled_dot_product_attention(x, x * w, x, is_causal=True),
+    "einsum": lambda x, w: torch.einsum("bid,bjd,d->bij", x, x, w),
+    "var": lambda x, w: (x * w).var(-1),
+    "fp32 constants": lambda x, w: (x * torch.arange(len(w), dtype=torch.float32).cos() * w).to(x.dtype),
+}
+
+
+def randn(*shape, dtype, grad=True):
+    return torch.randn(shape).to(dtype).requires_grad_(grad)
+
+
+def in_fp32(function, factor=1.0):
+    return lambda *xs: (function(*(x.float() for x in xs)) * factor).to(xs[0].dtype)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("dtype", "slight"), [(torch.bfloat16, 1.02), (torch.float32, 1.0001)])
+@pytest.mark.parametrize("name", WRITTEN)
+def test_torch_passes_and_a_slight_factor_fails(name, dtype, slight):
+    inputs = randn(2, 24, 32, dtype=dtype), randn(32, dtype=dtype)
+    kernel = out_of_place if name == "in place" else WRITTEN[name]
+    kv.assert_matches(in_fp32(kernel), WRITTEN[name], inputs)
+    assert "out is wrong" in str(kv.compare(in_fp32(kernel, slight), WRITTEN[name], inputs))
+
+
+def test_the_reference_runs_in_float64_whatever_it_casts_to():
+    seen = set()
+
+    def reference(x):
+        seen.update(y.dtype for y in (x, x.float(), torch.ones(1), torch.tensor(0.1, dtype=torch.float32)))
+        return x * 2
+
+    kv.assert_matches(lambda x: x * 2, reference, torch.ones(3))
+    assert seen == {torch.float64}
+
+
+@pytest.mark.parametrize(
+    ("reference", "said"),
+    [
+        (lambda x: F.dropout(x, 0.5), "the reference is random"),
+        (lambda x: torch.from_numpy(x.numpy()), "hands a float tensor to numpy"),
+        (lambda x: x.sum().item(), "is a float. It must return real tensors"),
+        (lambda x: torch.linalg.eigvalsh(x), "whose rounding kverify cannot model"),
+    ],
+)
+def test_a_reference_that_cannot_be_modelled_is_an_error(reference, said):
+    [result] = kv.compare(lambda x: x[0] + 1, reference, torch.eye(3)).to_dict()["checks"]
+    assert result["status"] == "error"
+    assert "the reference is at fault" in result["failure"]["message"]
+    assert said in result["failure"]["message"]
+
+
+def under_a_constant_upstream(x):
+    return x.softmax(-1).sum(-1)
+
+
+HARD = {
+    "rms norm at width 1": (kv.references.rms_norm, lambda t: (randn(64, 1, dtype=t), randn(1, dtype=t))),
+    "layer norm at width 2": (lambda x: F.layer_norm(x, [2]), lambda t: randn(64, 2, dtype=t)),
+    "tanh-gelu near -5": (
+        lambda x: F.gelu(x, approximate="tanh"),
+        lambda t: (torch.randn(512) / 4 - 5).to(t).requires_grad_(),
+    ),
+    "softmax under a constant upstream": (under_a_constant_upstream, lambda t: randn(16, 100, dtype=t)),
+    "subnormal gradients": (lambda x: torch.tanh(x) * 2**-17, lambda t: randn(512, dtype=t)),
+    "a long positive matmul": (
+        torch.matmul,
+        lambda t: (torch.rand(4, 8192).to(t), torch.rand(8192, 4).to(t)),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", HARD)
+def test_a_correct_result_that_fixed_tolerances_reject(name, dtype):
+    function, inputs = HARD[name]
+    report = kv.compare(in_fp32(function), function, inputs(dtype))
+    assert report.passed, report
+
+
+def test_a_serial_sum_of_equal_terms_passes():
+    def serial(x):
+        return torch.from_numpy(x.numpy().cumsum(0)[-1])
+
+    for value in torch.randn(40):
+        kv.assert_matches(serial, lambda x: x.sum(0), value.repeat(378, 2))
+
+
+def test_a_one_pass_variance_gets_no_room_from_var():
+    def one_pass(x):
+        return (x.square().mean(-1) - x.mean(-1).square()) * (256 / 255)
+
+    assert not kv.compare(one_pass, lambda x: x.var(-1), torch.randn(8, 256) + 300).passed

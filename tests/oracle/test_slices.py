@@ -1,0 +1,125 @@
+"""Large cases: the oracle works in slices, and refuses what cannot fit."""
+
+import pytest
+import torch
+
+import kverify as kv
+from kverify._oracle import expected
+from kverify._run import trial
+from kverify.errors import DescriptionError
+
+ARGS = {"x": "B T D", "w": "D D", "position": "T D"}
+SLICES = []
+
+
+@kv.op(args=ARGS, independent=["B", "T"])
+def layer(x, w, position):
+    SLICES.append(tuple(x.shape[:2]))
+    y = torch.tanh((x + position) @ w)
+    return y.transpose(0, 1), y.sum(-1)
+
+
+@pytest.fixture(autouse=True)
+def _little_memory(monkeypatch):
+    monkeypatch.setitem(expected.PASS_BYTES, "cpu", 2**19)
+    SLICES.clear()
+
+
+def inputs(batch=6, steps=200):
+    torch.manual_seed(0)
+    tensors = torch.randn(batch, steps, 16), torch.randn(16, 16) / 4, torch.randn(steps, 16)
+    return tuple(x.bfloat16().requires_grad_() for x in tensors)
+
+
+def kernel(x, w, position, spoil=lambda y, w, position: y):
+    y = spoil(torch.tanh((x + position) @ w), w, position)
+    return y.transpose(0, 1), y.sum(-1)
+
+
+def tensors(report):
+    return {tensor["name"]: tensor for tensor in report.to_dict()["checks"][0]["tensors"]}
+
+
+def test_slices_give_the_verdict_of_the_whole(monkeypatch):
+    sliced = kv.compare(kernel, layer, inputs())
+    assert sliced.passed, sliced
+    assert {batch for batch, _ in SLICES[-6:]} == {1}
+    monkeypatch.setitem(expected.PASS_BYTES, "cpu", 2**31)
+    whole, parts = tensors(kv.compare(kernel, layer, inputs())), tensors(sliced)
+    assert SLICES[-1] == (6, 200)
+    assert parts.keys() == whole.keys()
+    for name in whole:
+        assert parts[name]["max_abs"] == pytest.approx(whole[name]["max_abs"])
+    for name in ("grad.w", "grad.position"):
+        assert parts[name]["tolerance"] == pytest.approx(whole[name]["tolerance"], rel=0.3)
+
+
+def test_a_slice_does_not_grow_with_the_batch():
+    largest = []
+    for batch in (6, 18):
+        SLICES.clear()
+        assert kv.compare(kernel, layer, inputs(batch)).passed
+        largest.append(max(b * t for b, t in SLICES if b < batch))
+    assert largest[0] == largest[1] <= 200
+
+
+def last_row_wrong(y, w, position):
+    return torch.cat([y[:-1], y[-1:] * 1.1])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (last_row_wrong, "in the slice    B 5 to 5"),
+        (lambda y, w, position: y + (w - w.detach())[0], "grad.w is wrong"),
+        (lambda y, w, position: y + (position - position.detach()) / 4, "grad.position is wrong"),
+        (lambda y, w, position: y[:-1], "has the wrong shape"),
+    ],
+)
+def test_a_fault_in_one_slice_or_in_a_shared_gradient(spoil, said):
+    assert said in str(kv.compare(lambda *args: kernel(*args, spoil), layer, inputs()))
+
+
+@pytest.mark.parametrize("mixing", [lambda x: x.softmax(0), lambda x: x.mean(0)])
+def test_a_dim_that_is_not_independent_is_an_error(mixing):
+    reference = kv.op(args={"x": "B T D"}, independent="B")(mixing)
+    with pytest.raises(DescriptionError, match="Take B out of the setting"):
+        kv.compare(mixing, reference, inputs(60)[0])
+
+
+def test_a_reference_that_cannot_fit_is_refused_before_it_allocates():
+    def outer(x):
+        return (x[:, None] * x).sum(1)
+
+    with pytest.raises(DescriptionError, match=r"float64 reference takes at least 40,960\.\d GiB"):
+        kv.compare(outer, outer, torch.ones(2**20))
+
+
+def test_slices_fit_where_the_whole_would_not(monkeypatch):
+    monkeypatch.setattr(trial, "memory_of", lambda device: 2**21)
+    with pytest.raises(DescriptionError, match=r"independent=\['B'\]"):
+        kv.compare(kernel, layer, inputs(), independent=())
+    assert kv.compare(kernel, layer, inputs()).passed
+
+
+def test_inputs_that_cannot_fit_are_refused_with_their_shape():
+    check = kv.check(torch.neg, torch.neg, {"x": "B D"}, dims={"B": 2**20, "D": 2**20})
+    [result] = check.run(profile="quick", dtype="fp32", seed=0).to_dict()["checks"]
+    assert result["status"] == "error"
+    assert "x has the shape (1048576, 1048576)" in result["failure"]["message"]
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.02, False)])
+def test_two_replays_acquit_a_costly_case_but_no_faulty_one(monkeypatch, factor, passes):
+    monkeypatch.setitem(expected.PASS_BYTES, "cpu", 2**31)
+    monkeypatch.setattr(expected, "COSTLY", 0)
+    drawn, replay = [], expected.Expected._replay
+
+    def counted(self, model, first, samples):
+        drawn.append(first + samples)
+        return replay(self, model, first, samples)
+
+    monkeypatch.setattr(expected.Expected, "_replay", counted)
+    report = kv.compare(lambda *args: kernel(*args, lambda y, *_: y * factor), layer, inputs())
+    assert report.passed is passes
+    assert (max(drawn) == 2) is passes
