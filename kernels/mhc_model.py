@@ -11,7 +11,7 @@ from kverify.kernels._operands import require
 from kverify.kernels.activation import swiglu
 from kverify.kernels.attention import fmha
 from kverify.kernels.mhc_coefficients import mhc_coeffs
-from kverify.kernels.mhc_mix import LIMITS, mhc_post_res, mhc_pre
+from kverify.kernels.mhc_mix import mhc_post_res, mhc_pre
 from kverify.kernels.norm import rms_norm
 from kverify.kernels.rotary import rope
 
@@ -53,9 +53,7 @@ class _Block(nn.Module):
         return fmha(q, k, v, causal=True)[0].flatten(2)
 
 
-@kv.implements(
-    references.MhcLanguageModel, dims={**LIMITS, "head_size": kv.Dim(multiple_of=2, at_most=MAX_CHANNELS)}
-)
+@kv.implements(references.MhcLanguageModel, dims={"head_size": kv.Dim(multiple_of=2, at_most=MAX_CHANNELS)})
 class MhcLanguageModel(nn.Module):
     """Tokens, [B, T], to logits. Each wrapper's `b` and `alphas` are fp32, whatever the `dtype`."""
 

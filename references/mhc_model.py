@@ -55,12 +55,13 @@ class _Wrapper(nn.Module):
 
 def _model(C: int) -> kv.Example:
     dims = {"B": 2, "T": 256, "vocabulary": 4096, "n": 4, "layers": 2, "heads": 8, "head_size": C // 8}
-    return kv.Example(dims, dtypes=[torch.bfloat16])
+    return kv.Example(dims, options={"tmax": 8}, dtypes=[torch.bfloat16])
 
 
 @kv.op(
-    args={"tokens": kv.Index("B T", below="vocabulary"), "tmax": [8, 2], "pre_eps": [1e-4, 0.1]},
-    dims={"layers": [1, 2], "head_size": kv.Dim(multiple_of=2)},
+    args={"tokens": kv.Index("B T", below="vocabulary"), "tmax": [1, 3], "pre_eps": [1e-4, 0.1]},
+    # A case is some thousand ops, and each part has a whole sweep of its own.
+    dims={"B": [1, 3], "n": [1, 3, 4], "layers": [1, 2], "heads": [1, 3], "head_size": kv.Dim(multiple_of=2)},
     independent="B",
     examples={f"model-{C}": _model(C) for C in (256, 512, 1024)},
 )

@@ -123,3 +123,26 @@ def test_a_one_pass_variance_gets_no_room_from_var():
         return (x.square().mean(-1) - x.mean(-1).square()) * (256 / 255)
 
     assert not kv.compare(one_pass, lambda x: x.var(-1), torch.randn(8, 256) + 300).passed
+
+
+def test_nearly_equal_operands_may_round_apart():
+    """In a few of these rows, a bf16 boundary lies between the two weights."""
+
+    def difference(x, keys):
+        return torch.stack([x.exp(), -(x + 2e-5).exp()], -1) @ keys
+
+    def kernel(x, keys):
+        weights = torch.stack([x.float().exp(), -(x.float() + 2e-5).exp()], -1)
+        return (weights.bfloat16().float() @ keys.float()).bfloat16()
+
+    x, keys = torch.randn(4000, 1, 1).bfloat16(), torch.full((2, 1), 120.0).bfloat16()
+    assert kernel(x, keys).count_nonzero() in range(1, 80)
+    kv.assert_matches(kernel, difference, (x, keys), precision="fused")
+
+
+def test_float64s_own_subnormals_add_no_noise():
+    x = torch.stack([torch.zeros(200), -torch.linspace(700, 750, 200), torch.full([200], -0.3)], 1)
+    [out] = kv.compare(lambda x: x.softmax(-1) * 1.0001, lambda x: x.softmax(-1), x).to_dict()["checks"][0][
+        "tensors"
+    ]
+    assert out["tolerance"] < 1e-5

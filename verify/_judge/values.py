@@ -157,9 +157,10 @@ class TensorJudge:
             "eager"
         ):  # in fp32 the levels are one, but a narrower inner dtype is never fused
             return model.constants is None
+        is_dear = self.expected.is_costly or self.expected.inputs.has_weights
         for count, acquits in self._stages():
             used = self._score(model, count).used
-            if used <= acquits or used > _CLEARLY_NOT or self.expected.is_costly:
+            if used <= acquits or used > _CLEARLY_NOT or is_dear:
                 break
         return used <= 1
 

@@ -2,6 +2,11 @@
 
 A sample multiplies by a random constant, really rounds, and divides again. So its errors have the size of
 real ones and, like real ones, are a function of the value: equal values round equally.
+
+Nearly equal values then round equally too, so that their errors add up in a sum and cancel in a difference.
+But now and then a rounding boundary lies between them. That is too rare for a few samples to see, and a
+kernel meets it among its many elements. So every second sample takes its error from a value's last bits, and
+there only values that are exactly equal round equally.
 """
 
 import math
@@ -11,6 +16,8 @@ from dataclasses import dataclass
 import torch
 
 _FLOAT64_BITS = 52
+_TO_LAST_BITS = 20  # a shift
+_NEGLIGIBLE = 1e-305  # flushed to zero: an error in the bits of a subnormal could borrow from its sign
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Noise:
         self._factors = 0.5 + 0.5 * torch.rand(
             2048 + samples, dtype=torch.float64, device=device, generator=self._generator
         )
+        self._shifts = torch.arange(samples, device=device) % 2 * _TO_LAST_BITS
 
     def per_sample(self, values: torch.Tensor, ndim: int) -> torch.Tensor:
         return values.view(self.samples, *[1] * (ndim - 1))
@@ -75,15 +83,20 @@ class Noise:
             )
         start = self._random.randrange(2048)
         factor = self.per_sample(self._factors[start : start + self.samples], x.ndim)
-        scaled = x * factor
+        scaled = torch.hardshrink(x * factor, _NEGLIGIBLE)
+        bits, ulp = scaled.view(torch.int64), 1 << _FLOAT64_BITS - to.bits
+        error = bits << self.per_sample(self._shifts, x.ndim)
+        if to.truncates:
+            error &= ulp - 1
+        else:
+            error.add_(ulp // 2).bitwise_and_(ulp - 1).sub_(ulp // 2)
         if to.underflow:
             spacing = self.alternating(to.underflow, to.underflow * to.leeway, x.ndim)
-            small = scaled.abs() < spacing * 2**to.bits
-            coarse = (scaled / spacing).round_().mul_(spacing)
-        bits, dropped = scaled.view(torch.int64), _FLOAT64_BITS - to.bits
-        if not to.truncates:
-            bits += 1 << dropped - 1
-        bits &= -(1 << dropped)
+            steps = scaled / spacing
+            size = steps.abs()
+            small = size < 2**to.bits
+            steps += size.clamp_(max=1).mul_(error).mul_(self.alternating(0, 1 / ulp, x.ndim))
+        bits -= error
         if to.underflow:
-            scaled = torch.where(small, coarse, scaled)
+            scaled = torch.where(small, steps.round_().mul_(spacing), scaled)
         return scaled.div_(factor)

@@ -216,10 +216,13 @@ class Rules:
     def _as_logarithm(self, peak: torch.Tensor) -> torch.Tensor:
         """The factor by which the sum of exp(x - peak) is off, if a kernel holds it as peak + log(sum).
 
-        fp32 rounds that logarithm, and the x that it later meets is computed afresh.
+        fp32 rounds that logarithm, and the x that it later meets is computed afresh. Only fp32's part of
+        the noise differs then. An x that is small by cancellation has as much of that as the large ones.
         """
         ulp = peak.abs().nan_to_num(0, 0, 0) * _FP32_EPS
-        afresh = (self.shadows.read(peak) - peak).nan_to_num(0, 0, 0).roll(1, 0).clamp(-8 * ulp, 8 * ulp)
+        afresh = (self.shadows.read(peak) - peak).nan_to_num(0, 0, 0).roll(1, 0)
+        if self.model.operand.bits < SINGLE.bits:
+            afresh = afresh.clamp(-8 * ulp.max(), 8 * ulp.max())
         return (ulp / 2 * self.noise.normal(peak.shape) + afresh).clamp_(-80, 80).exp_()
 
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -96,6 +96,8 @@ def _hold_against(expected: Expected, device: str, not_fused: Collection[str]) -
     upstream = expected.upstream if scope.gradients else {}
     written = [name for name in expected.outputs if name not in expected.returned]
     observed = execute(expected.pair, expected.inputs, upstream, written, device)
+    if not_fused and expected.inputs.has_weights:  # one of so many would nearly always keep the search going
+        not_fused = owed
     tensors, findings = judge(observed, expected, scope.ignored, not_fused)
     return _verdict(observed, tensors, findings, owed, upstream)
 

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,10 @@ class Inputs:
                 weights |= {f"{path}.{key}" for key in leaf.state} if isinstance(leaf, Mounted) else set()
         own = {name: placed for name, placed in self.tensors.items() if name not in weights}
         return own | {name: blank.placed for name, blank in self.buffers.items()}
+
+    @cached_property
+    def has_weights(self) -> bool:
+        return bool(self.tensors.keys() - self.shown.keys())
 
     def bind(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """The arguments, with `tensors` in the places of the `Placed`."""
