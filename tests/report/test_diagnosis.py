@@ -63,6 +63,7 @@ ONLY = "the errors lie only in out"
         ((..., slice(0, None, 3)), lambda v: v * 0, "every wrong element is 0"),
         (EVERYWHERE, noisy, None),
         (EVERYWHERE, lambda v: noisy(v * 0) / 3, None),
+        (EVERYWHERE, lambda v: noisy(v * 0) * 1e-6, None),
         (EVERYWHERE, lambda v: v + 0.5, None),
         ((..., slice(40, 70)), noisy, None),
     ],
@@ -77,6 +78,12 @@ def test_a_truncating_cast_is_a_bias_and_no_factor(randn):
     report = kv.compare(spoiled(EVERYWHERE, truncated), lambda x: x * 1.1, randn(64, 256), precision="fused")
 
     assert re.fullmatch(r"a bias toward zero: .* as when a cast truncates", told(str(report), "pattern"))
+
+
+def test_a_lone_wrong_element_is_no_row(randn):
+    message = finding_of(spoiled((2, 5), lambda v: v + 9), randn(6, 20))["message"]
+
+    assert told(message, "pattern") == f"{ONLY}[2, 5]"
 
 
 def test_equal_values_show_no_factor():

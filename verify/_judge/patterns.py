@@ -58,9 +58,9 @@ def _scaled(got: torch.Tensor, exact: torch.Tensor) -> Pattern | None:
 
     def explains(factor: torch.Tensor) -> bool:
         left = got - factor * exact
-        return norm(left) < _EXPLAINED * norm(got - exact) and bool(
-            (left.abs() <= 2 * factor.abs().clamp(min=1)).all()
-        )
+        is_within = bool((left.abs() <= 2 * factor.abs().clamp(min=1)).all())
+        # Values that are merely far too small would otherwise fit a factor near 0.
+        return is_within and norm(left) < _EXPLAINED * min(norm(got - exact), norm(got))
 
     factor = (got * exact).sum() / exact.square().sum()
     if explains(factor):

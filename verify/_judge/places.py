@@ -31,6 +31,8 @@ def place_of(name: str, ratio: torch.Tensor, telling: torch.Tensor, sizes: Mappi
             indices.append(":")
             continue
         start, stop, gloss = found
+        if gloss.startswith("one") and int(wrong.sum()) == 1:  # a lone element is no row
+            gloss = ""
         region.append(slice(start, stop))
         indices.append(str(start) if stop - start == 1 else f"{start}:")
         dims = [dim for dim, each in sizes.items() if each == size]

@@ -4,7 +4,6 @@ import base64
 import gzip
 import hashlib
 import json
-import math
 import re
 from collections.abc import Sequence
 from importlib import resources
@@ -102,8 +101,8 @@ def _result(result: CheckResult) -> dict[str, Any]:
     }
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.3g}")
+def _rounded(value: float, digits: int = 3) -> float:
+    return float(f"{value:.{digits}g}")
 
 
 def _tensor(tensor: TensorResult) -> dict[str, Any]:
@@ -111,11 +110,17 @@ def _tensor(tensor: TensorResult) -> dict[str, Any]:
     return {
         "name": words.one_line(tensor.name),
         "cells": cells(tensor),
-        "used": math.inf if used == math.inf else _rounded(used),
+        "used": _rounded(used),
         "over": used > 1,
         "cases": tensor.cases,
         "ulps": tensor.ulp_histogram,
-        "sizes": list(tensor.by_size.items()),
+        "sizes": [
+            [
+                dim,
+                [[size, _rounded(a, 2), _rounded(b, 2), int(not share <= 1)] for size, a, b, share in points],
+            ]
+            for dim, points in tensor.by_size.items()
+        ],
     }
 
 

@@ -69,7 +69,7 @@ function chartOfUlps(counts, edges) {
 const dot = (cx, cy, isOnScale) => svg("circle", { class: isOnScale ? "dot" : "naught", cx, cy, r: 2.6 });
 const cross = (x, y) => svg("path", { class: "cross", d: `M${x - 4} ${y - 4}l8 8m0 -8l-8 8` });
 
-// Each point is a size, an error, its tolerance, and the share of that used.
+// Each point is a size, an error, its tolerance, and whether it failed.
 function chartOfSizes(dim, points) {
   const logs = points.flatMap((point) => point.slice(1, 3).filter((value) => value > 0).map(Math.log10));
   if (!logs.length) return null;
@@ -84,7 +84,7 @@ function chartOfSizes(dim, points) {
   for (let power = Math.max(first, 0); power <= last; power += Math.ceil((last - first + 1) / 7)) {
     ticks.push(label(x(power), CHART.height - 5, "middle", compact(2 ** power)));
   }
-  const fails = ([, , , used]) => used === null || used > 1;
+  const fails = (point) => point[3];
   // A line through a failing case would suggest a trend, and a logarithmic axis has no place for 0.
   const line = (kind, column) => {
     const isOn = (point) => point[column] > 0 && !(kind === "measured" && fails(point));
