@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kverify as kv
+from kverify._oracle.expected import PASS_BYTES
 
 
 def told(message, label):
@@ -108,6 +109,17 @@ def test_memory_that_was_never_written_is_not_called_nan(randn):
     message = finding_of(kernel, randn(3, 40), torch.clone)["message"]
 
     assert told(message, "pattern") == f"{ONLY}[:, 32:]: the last tile of axis 1"
+
+
+def test_no_place_is_named_from_one_slice_of_a_large_case(randn, monkeypatch):
+    monkeypatch.setitem(PASS_BYTES, "cpu", 2**19)
+    reference = kv.op({"x": "B N"}, independent=["B"])(lambda x: x * 1.1)
+
+    finding = finding_of(spoiled((..., slice(96, None)), lambda v: v * 0), randn(400, 109), reference)
+
+    assert told(finding["message"], "in the slice")
+    assert told(finding["message"], "pattern") == "every wrong element is 0"
+    assert finding["heat_map"]["title"].startswith("a slice of out")
 
 
 def test_the_heat_map_has_the_axes_that_locate_the_error(randn):

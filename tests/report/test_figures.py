@@ -81,7 +81,7 @@ def test_the_share_of_elements_that_are_smaller_than_their_tolerance():
 
 def test_the_tightest_level_met(randn):
     def reference(x):
-        return (x * 1.1 + 1) * 1.3 - 1.3
+        return (x * 1.125 + 1) * 1.25 - 1.25
 
     def level(kernel, x):
         return tensor_of(kv.compare(kernel, reference, x))["precision"]

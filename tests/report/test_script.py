@@ -160,6 +160,7 @@ def test_modules_whose_names_clash_stay_imports(script_of):
     ("source", "case", "cause"),
     [
         ("check = [kv.check(lambda x: x * k, torch.clone, {'x': 'N'}) for k in (1, 2)][0]", 5, "in a loop"),
+        ("check = kv.check(torch.nn.Tanh(), torch.nn.Tanh(), {'input': 'N'})", 5, "a pair of modules"),
         ("check = kv.check(torch.clone, torch.clone, {'x': 'N'})", 2**21, "more than 2\\^20 elements"),
         ("check = kv.check(torch.clone, lambda x: x / 0 * 0, {'x': 'N'})", 5, "no finite float64 result"),
         ("check = kv.check(torch.clone, torch.clone, {'x': 'N', 'y': '?'})", 5, "the check is broken"),

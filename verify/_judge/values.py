@@ -101,7 +101,8 @@ class TensorJudge:
         if has_power is None:
             has_power = bool((self.exact.abs() > score.tolerance).any())
         sizes = self.expected.inputs.case.sizes
-        seen = finding and symptoms_of(self.name, self.raw, self.exact, self.error, score.tolerance, sizes)
+        tensors = self.raw, self.exact, self.error, score.tolerance
+        seen = symptoms_of(self.name, *tensors, sizes) if finding else None
         return Judged(figures, None if finding else level, bound, has_power, finding, seen)
 
     def _model(self, level: str) -> Model:

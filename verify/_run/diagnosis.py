@@ -36,7 +36,13 @@ def roomier(space: Space, smallest: Case) -> Case:
 
 def symptoms_in(verdict: Verdict | None, finding: Finding) -> Symptoms | None:
     judged = verdict.tensors.get(finding.tensor or "") if verdict and finding.kind == "values" else None
-    return judged.symptoms if judged else None
+    symptoms = judged.symptoms if judged else None
+    if symptoms is None or "in the slice" not in dict(finding.details):
+        return symptoms
+    # The later slices were never judged, so nothing is known of where the errors end.
+    general = tuple(pattern for pattern in symptoms.patterns if not pattern.of_this_case)
+    heat_map = replace(symptoms.heat_map, title=f"a slice of {symptoms.heat_map.title}")
+    return replace(symptoms, patterns=general, heat_map=heat_map)
 
 
 def diagnose(symptoms: Symptoms | None, case: str, again: Callable[[], Symptoms | None] | None) -> Diagnosis:
