@@ -15,34 +15,19 @@ if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
 from flash_attn_res import phase_1_batched_attention_triton_op as their_phase1
 from flash_attn_res import phase_2_online_softmax_merge_triton_op as their_phase2
 
+phase1, phase2 = kv.references.attn_res_phase1, kv.references.attn_res_phase2
 
-def logits(values, queries, eps):
-    return (values @ queries.T) * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+WIDTHS = {"D": kv.Dim(power_of_two=True, at_most=4096)}
+PHASE1 = {
+    "dims": {**WIDTHS, "N": kv.Dim(at_most=16), "S": kv.Dim(at_most=8)},
+    "outputs": {"out.0": torch.bfloat16},
+}
 
-
-@kv.op(
-    args={"values": "N B T D", "queries": "S D"},
-    dims={"D": kv.Dim(power_of_two=True, at_most=4096), "N": kv.Dim(at_most=16), "S": kv.Dim(at_most=8)},
-    outputs={"out.0": torch.bfloat16, "out.1": torch.float32},
-)
-def phase1(values, queries, eps=2**-23):
-    scores = logits(values, queries, eps)
-    return torch.einsum("nbts,nbtd->sbtd", scores.softmax(0), values), scores.logsumexp(0).permute(2, 0, 1)
-
-
-@kv.op(
-    args={"partial": "B T D", "query": "D", "out": "B T D", "lse": kv.Tensor("B T", dtype=torch.float32)},
-    dims={"D": kv.Dim(power_of_two=True, at_most=4096)},
-)
-def phase2(partial, query, out, lse, eps=2**-23):
-    share = torch.sigmoid(logits(partial, query[None], eps) - lse[..., None])
-    return (out + share * (partial - out)).to(out.dtype)
-
-
-test_phase1 = kv.check(their_phase1, phase1, layouts="contiguous")
+test_phase1 = kv.check(their_phase1, phase1, layouts="contiguous", **PHASE1)
 test_phase2 = kv.check(
     their_phase2,
     phase2,
+    dims=WIDTHS,
     layouts="contiguous",
     known_faults=[
         kv.KnownFault(
@@ -57,6 +42,7 @@ test_phase2 = kv.check(
 test_phase1_with_strides = kv.check(
     their_phase1,
     phase1,
+    **PHASE1,
     dtypes=[torch.bfloat16],
     layouts={"values": ["contiguous", "transposed"], "queries": "contiguous"},
     grad=False,
@@ -68,6 +54,7 @@ test_phase1_with_strides = kv.check(
 test_phase2_with_strides = kv.check(
     their_phase2,
     phase2,
+    dims=WIDTHS,
     dtypes=[torch.bfloat16],
     layouts={"partial": ["contiguous", "transposed"], **dict.fromkeys(["query", "out", "lse"], "contiguous")},
     grad=False,

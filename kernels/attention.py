@@ -38,8 +38,8 @@ def _forward(
     end = tl.minimum(first + BLOCK, n_keys) if CAUSAL else n_keys
     sums = begin(BLOCK, CHANNELS)
     sums = attend(sums, q, queries, k_ptr, v_ptr, k_strides, v_strides, batch, head, 0, end, scale, CAUSAL)
-    out, (peak, total, _) = finish(sums), sums
-    store_rows(out_ptr, out, batch, head, n_heads, queries, n_queries)
+    peak, total, _ = sums
+    store_rows(out_ptr, finish(sums), batch, head, n_heads, queries, n_queries)
     tl.store(
         lse_ptr + (batch * n_heads + head) * n_queries + queries, peak + tl.log(total), queries < n_queries
     )

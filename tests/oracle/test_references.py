@@ -146,3 +146,11 @@ def test_float64s_own_subnormals_add_no_noise():
         "tensors"
     ]
     assert out["tolerance"] < 1e-5
+
+
+def test_a_kernel_may_round_one_constant_and_not_another():
+    def cancelling(x):
+        return (x * 1.1 + 1) * 1.3 - 1.3
+
+    for _ in range(8):
+        kv.assert_matches(cancelling, cancelling, torch.randn(500).bfloat16())

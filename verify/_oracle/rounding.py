@@ -66,6 +66,12 @@ class Noise:
         values[1::2].fill_(second)  # a copy from the host would make a GPU wait
         return self.per_sample(values, ndim)
 
+    def either(self, first: float, second: float) -> torch.Tensor:
+        """Of four samples, one always takes the first and one the second. Two choose anew each time."""
+        choices = [i % 4 if i % 4 < 2 else self._random.randrange(2) for i in range(self.samples)]
+        values = torch.tensor([(first, second)[choice] for choice in choices], dtype=torch.float64)
+        return values.to(self.device, non_blocking=True)
+
     def normal(self, shape: tuple[int, ...] | torch.Size) -> torch.Tensor:
         return torch.randn(
             (self.samples, *shape), dtype=torch.float32, device=self.device, generator=self._generator
@@ -85,11 +91,9 @@ class Noise:
         factor = self.per_sample(self._factors[start : start + self.samples], x.ndim)
         scaled = torch.hardshrink(x * factor, _NEGLIGIBLE)
         bits, ulp = scaled.view(torch.int64), 1 << _FLOAT64_BITS - to.bits
-        error = bits << self.per_sample(self._shifts, x.ndim)
-        if to.truncates:
-            error &= ulp - 1
-        else:
-            error.add_(ulp // 2).bitwise_and_(ulp - 1).sub_(ulp // 2)
+        half = 0 if to.truncates else ulp // 2
+        error = torch.bitwise_left_shift(bits, self.per_sample(self._shifts, x.ndim))
+        error.add_(half).bitwise_and_(ulp - 1).sub_(half)
         if to.underflow:
             spacing = self.alternating(to.underflow, to.underflow * to.leeway, x.ndim)
             steps = scaled / spacing

@@ -113,14 +113,14 @@ class Rules:
         return self.noise.round(self.shadows.read(tensor), SINGLE)
 
     def _constant(self, op: Op) -> torch.Tensor | None:
-        """A scalar second argument, which half of the samples round as a 16-bit kernel would."""
+        """A scalar second argument, which some samples round as a 16-bit kernel would."""
         scalar = op.args[1] if len(op.args) == 2 and not op.kwargs else None
         if self.model.constants is None or not op.narrow or not isinstance(scalar, float):
             return None
         rounded = torch.tensor(scalar, dtype=torch.float64).to(self.model.constants).item()
         if rounded == scalar or rounded == 0 or not math.isfinite(rounded):
             return None
-        return self.noise.alternating(scalar, rounded)
+        return self.noise.either(scalar, rounded)
 
     def _magnified(self, tensor: torch.Tensor) -> torch.Tensor:
         samples = self.shadows.read(tensor)

@@ -1,0 +1,114 @@
+"""Checks the shipped kernels at their model sizes, on a GPU, and prints the table in docs/ops.md.
+
+Usage: python benchmarks/model_sizes.py [--planted] [NAME...]
+
+A time covers the whole case, from making its inputs to the verdict, with the kernels compiled. The memory is
+the most that torch had allocated outside the kernel's own passes. `--planted` scales one kernel's result by
+3% in the two deep models, where the check must fail.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+
+from kverify._describe.description import Description
+from kverify._describe.settings import read_dtypes
+from kverify._execute.execute import execute
+from kverify._run import trial
+from kverify._run.targets import find_checks
+from kverify._sweep.case import Case
+from kverify._sweep.inputs import build_inputs
+from kverify.kernels import mhc_model, residual_merge
+
+FACTOR = 1.03
+
+
+def _scaled(owner: Any, name: str) -> AbstractContextManager[Any]:
+    function = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args: function(*args) * FACTOR)
+
+
+PLANTED: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+    "block_attn_res": lambda: _scaled(residual_merge._Phase2, "apply"),
+    "MhcLanguageModel": lambda: _scaled(mhc_model, "swiglu"),
+}
+
+
+def cases(description: Description) -> Iterator[Case]:
+    for title, example in description.settings.examples.items():
+        sizes = dict(example.dims)
+        leading = sizes.pop("...", ())
+        yield Case(read_dtypes(example.dtypes)[0], sizes, leading, example=title)
+
+
+@contextmanager
+def apart_from_the_kernel(measured: dict[str, float]) -> Iterator[None]:
+    """Calls the kernel once more beforehand, to compile it, and takes that off the clock."""
+
+    def warmed(*args: Any) -> Any:
+        measured["bytes"] = torch.cuda.max_memory_allocated()
+        started = time.perf_counter()
+        execute(*args)
+        measured["compiling"] = time.perf_counter() - started
+        observed = execute(*args)
+        torch.cuda.reset_peak_memory_stats()
+        return observed
+
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    with mock.patch.object(trial, "execute", warmed):
+        yield
+    measured["bytes"] = max(measured["bytes"], torch.cuda.max_memory_allocated())
+
+
+def measure(name: str, description: Description, case: Case) -> bool:
+    """Prints a row, and returns whether the case passed."""
+    measured = {"bytes": 0.0, "compiling": 0.0}
+    started = time.perf_counter()
+    with apart_from_the_kernel(measured):
+        verdict = trial.run_trial(description.pair, build_inputs(description, case), "cuda")
+    seconds = time.perf_counter() - started - measured["compiling"]
+    errors = [
+        [each.figures.norm_rel for tensor, each in verdict.tensors.items() if tensor.startswith(kind)]
+        for kind in ("out", "grad")
+    ]
+    used = max((each.figures.tolerance_used for each in verdict.tensors.values()), default=0)
+    passed = not verdict.findings and verdict.tensors.keys() == set(verdict.owed)
+    cells = [
+        f"`{name}` {case.example}",
+        *(f"{max(each):.1e}" if each else "" for each in errors),
+        f"{used:.0%}",
+    ]
+    cells += [f"{seconds:.0f}", f"{measured['bytes'] / 2**30:.1f}", "passed" if passed else "failed"]
+    print("|", " | ".join(cells), "|", flush=True)
+    for finding in verdict.findings[:3]:
+        print(f"    {finding.title}: {'; '.join(text for _, text in finding.details)}", flush=True)
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--planted", action="store_true")
+    given = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("the model sizes need a GPU")
+    print(f"| {torch.cuda.get_device_name()} | outputs | gradients | used | seconds | GiB | verdict |")
+    as_expected = []
+    for entry in find_checks(["kverify.kernels"]):
+        name, description = entry.name.partition("::")[2], entry.check._description
+        if name in (given.names or [name]) and (name in PLANTED or not given.planted):
+            for case in cases(description):
+                with PLANTED[name]() if given.planted else nullcontext():
+                    as_expected.append(measure(name, description, case) != given.planted)
+    return 0 if as_expected and all(as_expected) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
