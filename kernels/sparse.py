@@ -12,6 +12,8 @@ from kverify.kernels._operands import dense, require, require_integers, require_
 from kverify.kernels._softmax import attend, begin, finish
 from kverify.kernels.block_index import BLOCK_SIZES, block_topk_index
 
+_INDEX_SHAPE = "B H cdiv(N, block_m) min(top_k, cdiv(N, block_n))"
+
 
 @triton.jit(do_not_specialize=["n_heads", "n_rows", "kept", "block_m", "block_n"])
 def _forward(
@@ -111,7 +113,7 @@ def block_sparse_attention(
 
 @kv.implements(
     references.topk_sparse_attention,
-    args={**BLOCK_SIZES, "block_index": kv.Chosen(by=block_topk_index)},
+    args={**BLOCK_SIZES, "block_index": kv.Chosen(block_topk_index, shape=_INDEX_SHAPE)},
     dims=_heads.SQUARE_LIMITS,
     precision="fused",
 )

@@ -6,6 +6,11 @@ import torch
 import kverify as kv
 from kverify._oracle import expected
 from kverify._run import trial
+from kverify._run.options import make_options
+from kverify._run.targets import find_check
+from kverify._sweep.case import decode
+from kverify._sweep.placing import generator
+from kverify._sweep.values import fill_floats
 from kverify.errors import DescriptionError
 
 ARGS = {"x": "B T D", "w": "D D", "position": "T D"}
@@ -123,3 +128,18 @@ def test_two_replays_acquit_a_costly_case_but_no_faulty_one(monkeypatch, factor,
     report = kv.compare(lambda *args: kernel(*args, lambda y, *_: y * factor), layer, inputs())
     assert report.passed is passes
     assert (max(drawn) == 2) is passes
+
+
+def test_a_choice_is_cut_too():
+    case = "v1,bfloat16,dim.B=2,dim.H=3,dim.N=70,dim.D=8,option.block_m=1,option.block_n=1"
+    entry = find_check("kverify/kernels/sparse.py::topk_sparse_attention")
+    result = entry.run("bfloat16", make_options(device="cpu", seed=0), case=decode(case))
+    assert (result.status, result.cases) == ("passed", 1), result.message
+
+
+def test_a_large_tensor_is_filled_in_parts_that_differ():
+    first, again = (
+        fill_floats(kv.Tensor(), (4, 2**19), torch.float16, "normal", generator(0, "x")) for _ in "ab"
+    )
+    assert torch.equal(first, again)
+    assert torch.allclose(torch.corrcoef(first.float()), torch.eye(4), atol=0.01)

@@ -132,7 +132,7 @@ def _read(value: Any) -> Argument:
         case Chosen():
             if not callable(value.by):
                 raise DescriptionError(f"kv.Chosen takes a function, not {value.by!r:.60}.")
-            return Argument(value)
+            return Argument(value, None if value.shape is None else parse_shape(value.shape))
         case Scalar(low, high):
             if not (_is_number(low) and _is_number(high) and low <= high and (low > 0 or not value.log)):
                 raise DescriptionError(f"{value} needs finite numbers with low <= high, above 0 if log=True.")

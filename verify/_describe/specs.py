@@ -83,9 +83,12 @@ class Chosen:
     """A choice that the kernel makes inside, such as its top k. Only the reference is given it.
 
     `by` is the part of the kernel that makes it, and gets the dims and arguments that its parameters name.
+    With a `shape`, it can be cut along the `independent` dims.
     """
 
     by: Callable[..., torch.Tensor]
+    _: KW_ONLY
+    shape: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from kverify._dtypes import ulp
 from kverify._judge.scores import Score, norm
 from kverify._report.results import RELATIVE_FLOOR, ULP_EDGES, Figures
 
+_RANKED = 2**17  # elements, about, from which the percentiles are taken. Ranking is slow on a GPU.
+
 
 def measure(
     got: torch.Tensor, exact: torch.Tensor, error: torch.Tensor, dtype: torch.dtype, score: Score
@@ -19,7 +21,8 @@ def measure(
     divisor = max(norm(exact), norm(tolerance.nan_to_num(0, 0, 0)), 1e-300)
     relative = size / floored.clamp(min=RELATIVE_FLOOR * divisor / math.sqrt(count))
     ulps = size / ulp(floored, dtype) if dtype.is_floating_point else size
-    middle, high = (ulps.kthvalue(math.ceil(share * count)).values for share in (0.5, 0.99))
+    sample = ulps[:: count // _RANKED | 1]
+    middle, high = (sample.kthvalue(math.ceil(share * len(sample))).values for share in (0.5, 0.99))
     bias = (error * exact.sign()).sum() / floored.sum().clamp(min=1e-300)
     loose = ((tolerance > magnitude) & (magnitude > 0)).sum() / count
     figures = {

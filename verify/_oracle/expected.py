@@ -21,8 +21,9 @@ from kverify.errors import OracleError
 PASS_BYTES = {"cpu": 2**31, "cuda": 2**34}  # what one replay may hold, with all its samples
 COSTLY = 2**24  # elements computed, from which the memory and the number of replays matter
 _ELEMENTS_PER_PASS = 2**27
-_KEPT_ELEMENTS = 2**29  # of deviations that nobody has asked for yet. Past that, they are drawn again.
+_KEPT_ELEMENTS = 2**28  # of deviations that nobody has asked for yet. Past that, they are drawn again.
 _SMALL = 2**16
+_BYTES_TO_JUDGE = 512  # for each element
 
 
 @dataclass
@@ -99,6 +100,11 @@ class Expected(Expectation):
     def owed(self) -> list[str]:
         """The tensors that the reference has."""
         return [name for name, exact in (self.outputs | self.gradients).items() if exact is not None]
+
+    @property
+    def demand(self) -> int:
+        """The bytes that judging it may take: a replay of two samples, or all samples of its outputs."""
+        return 3 * self.footprint + _BYTES_TO_JUDGE * sum(x.numel() for x in self.outputs.values())
 
     def _lifted_upstream(self) -> dict[str, torch.Tensor]:
         return {name: lifted(placed.values, self.device) for name, placed in self.upstream.items()}

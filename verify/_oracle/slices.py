@@ -16,7 +16,6 @@ from kverify._sweep.placing import Inputs, Placed
 from kverify.errors import DescriptionError
 
 Window = Mapping[str, slice]  # by dim
-_COPIES = 3  # that a replay holds at the least: the exact values, and two samples
 
 
 def cuttable(inputs: Inputs) -> dict[str, int]:
@@ -25,6 +24,7 @@ def cuttable(inputs: Inputs) -> dict[str, int]:
         dim: inputs.tensors[name].values.shape[axis]
         for dim, axes in inputs.axes.items()
         for name, axis in axes.items()
+        if name in inputs.tensors
     }
     return {dim: size for dim, size in sizes.items() if size > 1}
 
@@ -42,12 +42,12 @@ class Slices:
         self.shapes = {name: list(output.shape) for name, output in unit.outputs.items()}
         for dim, size in self.sizes.items():
             double = self._evaluate({**single, dim: slice(0, 2)}, None)
-            growth = max(growth, double.footprint - unit.footprint)
+            growth = max(growth, double.demand - unit.demand)
             for name, output in unit.outputs.items():
                 self.axes[dim][name] = axis = _axis(dim, name, output, double.outputs.get(name))
                 self.shapes[name][axis] = size
-        fixed = max(unit.footprint - growth, 0)  # what the weights take, however small the slice
-        self.steps = self._steps(max(PASS_BYTES[device.type] // _COPIES - fixed, fixed // 4) // growth)
+        fixed = max(unit.demand - growth, 0)  # what the weights take, however small the slice
+        self.steps = self._steps(max(PASS_BYTES[device.type] - fixed, fixed // 4) // growth)
         masks = masks_of(pair, inputs, {name: self.shapes[name] for name in unit.upstream}, device)
         self.upstream = {
             name: upstream_of(pair, inputs, name, self.shapes[name], masks.get(name))

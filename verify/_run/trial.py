@@ -69,7 +69,9 @@ def run_trial(
                 )
             with suppress(OverMemory):
                 meter = Meter(room=PASS_BYTES[place.type] // _WITH_REPLAYS)
-                return _hold_against(Expected(pair, inputs, place, meter), device, not_fused)
+                if (whole := Expected(pair, inputs, place, meter)).demand <= PASS_BYTES[place.type]:
+                    return _hold_against(whole, device, not_fused)
+                del whole
             place = torch.device(device)
             return _hold_against_slices(Slices(pair, inputs, place, _room(place)), device, not_fused)
         except OverBudget:

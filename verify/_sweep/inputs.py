@@ -34,7 +34,8 @@ __all__ = ["Inputs", "Placed", "argument_shapes", "build_inputs"]
 
 _CPU = torch.device("cpu")
 _NARROW = "Narrow `dims`, or make the example smaller."
-_BYTES_TO_FILL = 32  # for each element of the tensor that is being filled: a few float64 copies
+_BYTES_TO_FILL = 32  # for each element of the row that is being filled: a few float64 copies
+_COPIES = 3  # the values, those that the kernel gets, and those to compare them with afterwards
 
 
 def _sizes(description: Description, case: Case) -> dict[str, int]:
@@ -69,7 +70,7 @@ def build_inputs(description: Description, case: Case, budget: Budget | None = N
         arguments |= builder.modules(description.pair.construction)
     kept = tuple(name for name in description.differentiable if made[name] is None or _has_floats(made[name]))
     shapes = {name: argument.shape for name, argument in description.arguments.items() if argument.shape}
-    ranks = {name: made[name].values.ndim for name in shapes if isinstance(made[name], Placed)}
+    ranks = {name: len(builder.shapes[name]) for name in shapes if isinstance(made[name], Placed | Chosen)}
     axes = {dim: axes_of(dim, shapes, ranks) for dim in description.settings.independent}
     return Inputs(case, arguments, kept, builder.example.scales.get(UPSTREAM, 1.0), axes)
 
@@ -82,7 +83,8 @@ def _has_floats(tree: Any) -> bool:
 
 def _refuse_oversize(shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> None:
     sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-    needed = sum(sizes.values()) * dtype.itemsize + max(sizes.values(), default=0) * _BYTES_TO_FILL
+    widest = max((shape[-1] for shape in shapes.values() if shape), default=0)
+    needed = _COPIES * sum(sizes.values()) * dtype.itemsize + widest * _BYTES_TO_FILL
     if needed > 2**28 and needed > memory_of(_CPU):
         name = max(sizes, key=sizes.__getitem__)
         raise too_large(f"{name} has the shape {shapes[name]}, so its inputs take", needed, _CPU, _NARROW)

@@ -1,7 +1,9 @@
 """Value patterns, and the contents of each kind of tensor argument."""
 
 import math
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -16,6 +18,8 @@ NORMAL = "normal"
 NEG_INF = "neg_inf"
 NAN = "nan"
 NON_FINITE = (NEG_INF, NAN)
+CHUNK = 2**20  # elements. A larger tensor is filled in parts of whole rows, side by side.
+_THREADS = 8
 
 
 def _per_row(x: Array) -> tuple[int, int]:
@@ -85,7 +89,18 @@ def fill_floats(
     """`scale` stands in for the spec's, which may be a function."""
     if 0 in shape:
         return torch.zeros(shape, dtype=dtype)
-    rows = rng.standard_normal((math.prod(shape[:-1]), (shape or (1,))[-1]))
+    count, width = math.prod(shape[:-1]), (shape or (1,))[-1]
+    if count > (step := max(CHUNK // width, 1)):
+        whole = torch.empty(shape, dtype=dtype)
+        parts = whole.view(count, width).split(step)
+
+        def fill(part: torch.Tensor, own: Generator) -> None:
+            part.copy_(fill_floats(spec, tuple(part.shape), dtype, pattern, own, mirrored, scale))
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)) as pool:
+            list(pool.map(fill, parts, rng.spawn(len(parts))))
+        return whole
+    rows = rng.standard_normal((count, width))
     x = torch.from_numpy(PATTERNS[pattern](rows, rng)).reshape(shape)
     if mirrored and pattern == "opposed":
         x = -x
