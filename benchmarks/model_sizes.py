@@ -3,8 +3,8 @@
 Usage: python benchmarks/model_sizes.py [--planted] [NAME...]
 
 A time covers the whole case, from making its inputs to the verdict, with the kernels compiled. The memory is
-the most that torch had allocated outside the kernel's own passes. `--planted` scales one kernel's result by
-3% in the two deep models, where the check must fail.
+the most that torch had allocated outside the kernel's own passes. `--planted` makes one kernel 3% too large in
+each of the two deep models, where the check must fail: phase 2's backward, and SwiGLU's forward.
 """
 
 import argparse
@@ -29,14 +29,19 @@ from kverify.kernels import mhc_model, residual_merge
 FACTOR = 1.03
 
 
-def _scaled(owner: Any, name: str) -> AbstractContextManager[Any]:
+def _scaled_forward(owner: Any, name: str) -> AbstractContextManager[Any]:
     function = getattr(owner, name)
     return mock.patch.object(owner, name, lambda *args: function(*args) * FACTOR)
 
 
+def _scaled_backward(function: Any) -> AbstractContextManager[Any]:
+    backward = function.backward
+    return mock.patch.object(function, "backward", lambda ctx, grad: backward(ctx, grad * FACTOR))
+
+
 PLANTED: dict[str, Callable[[], AbstractContextManager[Any]]] = {
-    "block_attn_res": lambda: _scaled(residual_merge._Phase2, "apply"),
-    "MhcLanguageModel": lambda: _scaled(mhc_model, "swiglu"),
+    "block_attn_res_recomputed": lambda: _scaled_backward(residual_merge._Phase2),
+    "MhcLanguageModel": lambda: _scaled_forward(mhc_model, "swiglu"),
 }
 
 

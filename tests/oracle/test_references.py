@@ -154,3 +154,13 @@ def test_a_kernel_may_round_one_constant_and_not_another():
 
     for _ in range(8):
         kv.assert_matches(cancelling, cancelling, torch.randn(500).bfloat16())
+
+
+def test_the_tolerance_of_a_gradient_does_not_explode_with_depth():
+    layers = [
+        torch.nn.Sequential(torch.nn.RMSNorm(32), torch.nn.Linear(32, 32)).bfloat16() for _ in range(24)
+    ]
+    inputs = randn(1, 16, 32, dtype=torch.bfloat16), torch.randn(25, 32).bfloat16() / 6, layers
+    report = kv.compare(kv.kernels.block_attn_res, kv.references.block_attn_res, inputs, grad=["x"])
+    assert report.passed, report
+    assert report.to_dict()["checks"][0]["tensors"][1]["tolerance"] < 0.25

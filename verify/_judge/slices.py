@@ -44,6 +44,8 @@ def judge_slices(
         if findings:
             return judged, [_located(finding, window) for finding in findings]
         not_fused |= {name for name, part in tensors.items() if part.level not in LEVELS[:2]}
+        if not_fused and slices.inputs.has_weights:
+            not_fused = set(slices.owed)
         summed.add(window, expected, models, FIRST_OF_MANY)
     if not whole or observed.gradients is None or not all(_is_held(summed, name) for name in shared):
         return judged, []

@@ -78,13 +78,16 @@ class Replay(Lift):
         argument = gates.follow(name, inputs, self.shadows)
         if name in ("exp", "exp2") and (gate := self.shadows.of(args[0]).argument):
             self.gates.add(gate)
+        depth = max((self.shadows.of(tensor).depth for tensor in inputs), default=0) + self.rules.deepens(
+            kind
+        )
         op = Op(func, name, args, kwargs, results, narrow, noisy, asked)
         for tensor, samples in zip(results, self.rules.apply(kind or Kind.FUNCTION, op), strict=True):
             if samples is not None:
                 self.shadows.attach(tensor, samples)
-            if narrow or argument:
+            if narrow or argument or depth:
                 shadow = self.shadows.own(tensor)
-                shadow.narrow, shadow.argument = narrow, argument
+                shadow.narrow, shadow.argument, shadow.depth = narrow, argument, depth
         return out
 
     def _follow(
@@ -98,7 +101,8 @@ class Replay(Lift):
         with self:
             parts = tensors_in(decompose(*args, **kwargs))
         for tensor, part in zip(results, parts, strict=False):
-            self.shadows.own(tensor).narrow = self.shadows.of(part).narrow
+            own, followed = self.shadows.own(tensor), self.shadows.of(part)
+            own.narrow, own.depth = followed.narrow, followed.depth
             if self.shadows.is_noisy(part) and part.numel() == tensor.numel():
                 samples = self.shadows.read(part).reshape(self.shadows.count, *tensor.shape)
                 self.shadows.attach(tensor, samples.to(tensor.dtype, copy=True))
@@ -120,6 +124,6 @@ class Replay(Lift):
         if shadows.is_noisy(source) or shadows.is_noisy(target):
             shadows.write(target, shadows.read(source.expand(target.shape)).clone())
         shadow, copied = shadows.own(target), shadows.of(source)
-        shadow.narrow |= copied.narrow
+        shadow.narrow, shadow.depth = shadow.narrow or copied.narrow, max(shadow.depth, copied.depth)
         shadow.argument, shadow.subtracted, shadow.peak = copied.argument, copied.subtracted, copied.peak
         return target.copy_(source)

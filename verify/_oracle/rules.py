@@ -22,6 +22,8 @@ Prepare = Callable[[torch.Tensor], torch.Tensor]
 # elements then shows in a few dozen samples.
 _STEP_GAIN = 4
 _POWER_LIKE = ("div", "reciprocal", "rsqrt", "sqrt")  # noise in the argument is only more noise in the result
+_ROUNDING = (Kind.ADD, Kind.MULTIPLY, Kind.FUNCTION, Kind.SUM)
+_ROUTE = 8  # roundings in a row, over which a kernel's backward pass may part from autograd's
 _FP32_EPS = torch.finfo(torch.float32).eps
 
 
@@ -64,6 +66,11 @@ class Rules:
         if not all(result.numel() for result in op.results):
             return [None] * len(op.results)
         return self._rules[kind](op)
+
+    def deepens(self, kind: Kind | None) -> bool:
+        """Whether such an op is a step of the backward pass that rounds as coarsely as any."""
+        is_coarse = self.model.inner.bits <= self.model.operand.bits
+        return self.backward and (kind is Kind.PRODUCT or (is_coarse and kind in _ROUNDING))
 
     # Two ways to run an op on all samples.
 
@@ -175,13 +182,24 @@ class Rules:
             constant = self._constant(op) if op.name != "rsub" else None
             return [self._round(op, self._pointwise(op, self._shake, constant))]
         second = self._shake(other) if _is_inexact(other) else self.shadows.read(other)
-        if self.backward:
-            # A backward kernel often gets two terms by different routes, as flash attention does its delta.
-            # Errors that cancel in autograd's formula then do not, so pair each sample with another's error.
-            second = second.roll(1, 0)
+        if self.backward and _is_inexact(other):
+            second = self._by_another_route(other, second)
         if op.name == "sub" and _is_inexact(other) and not self.backward:
             self.shadows.own(op.results[0]).subtracted = other
         return [self._round(op, self._pointwise(op, self._shake, second.to(self.noise.device)))]
+
+    def _by_another_route(self, exact: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
+        """A backward kernel often gets two terms by different routes, as flash attention does its delta.
+
+        Errors that cancel in autograd's formula then do not, so each sample takes another's error. That holds
+        only for the last few roundings. What came from further upstream is the same on both routes, and
+        would else be multiplied in every layer of a deep model.
+        """
+        share, others = _ROUTE / max(self.shadows.of(exact).depth, _ROUTE), samples.roll(1, 0)
+        if share == 1:
+            return others
+        own, foreign = math.sqrt(1 - share), math.sqrt(share)
+        return others.mul_(foreign).add_(samples, alpha=own).add_(exact, alpha=1 - own - foreign)
 
     def _multiply(self, op: Op) -> Samples:
         if _is_power_of_two(op.args[1]) and not (op.narrow and self.model.inner.underflow):
