@@ -164,3 +164,13 @@ def test_the_tolerance_of_a_gradient_does_not_explode_with_depth():
     report = kv.compare(kv.kernels.block_attn_res, kv.references.block_attn_res, inputs, grad=["x"])
     assert report.passed, report
     assert report.to_dict()["checks"][0]["tensors"][1]["tolerance"] < 0.25
+
+
+def test_nor_does_it_explode_with_many_normalisations():
+    inputs = randn(64, 4, 8, dtype=torch.bfloat16), randn(32, 24, dtype=torch.bfloat16, grad=False) / 6
+    inputs += randn(24, dtype=torch.float32), *torch.ones(3)
+    report = kv.compare(kv.kernels.mhc_coeffs, kv.references.mhc_coeffs, inputs, precision="fused")
+    tolerances = {each["name"]: each["tolerance"] for each in report.to_dict()["checks"][0]["tensors"]}
+    assert report.passed, report
+    assert tolerances["grad.x"] < 0.02
+    assert tolerances["grad.b"] < 2e-4

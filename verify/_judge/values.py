@@ -26,10 +26,11 @@ _STAGES = ((8, 0.7), (24, 0.85), (64, 1.0))
 # In a large tensor, whole rows stand in for more replays. So few underrate a sigma more often than not.
 FIRST_OF_MANY = 2
 _MANY = 256  # elements
-_STAGES_OF_MANY = ((FIRST_OF_MANY, 0.85), (8, 0.85), *_STAGES[1:])
+_STAGES_OF_MANY = ((FIRST_OF_MANY, 1.0), (4, 1.0), (8, 0.85), *_STAGES[1:])
 _APPEAL = 192  # replays for a narrow conviction, where they are cheap
 _APPEAL_WORK = 2**21
 _CLEARLY_NOT = 4  # times the tolerance: beyond what more replays could acquit
+_CLEARLY_NOT_ON_THE_WHOLE = 2  # the same for the tests that average over many elements
 
 
 @dataclass(frozen=True)
@@ -145,8 +146,9 @@ class TensorJudge:
                 valid = nearest_valid(self.got, sides(), score.tolerance, torch.finfo(self.dtype).eps)
                 self.error = torch.where(valid == self.got, 0, self.error)
                 score, sides = self._score(model, count), None
-            is_plain = self.expected.is_costly and count > FIRST_OF_MANY and score.used > _CLEARLY_NOT
-            if score.used <= acquits or (is_plain and self.got.numel() >= _MANY):
+            is_settled = count >= _STAGES[0][0] and self._stages() is _STAGES_OF_MANY
+            clearly = _CLEARLY_NOT if score.test == "worst element" else _CLEARLY_NOT_ON_THE_WHOLE
+            if score.used <= acquits or (is_settled and score.used > clearly):
                 return score
         if score.used < 2 and self.expected.work <= _APPEAL_WORK:
             return self._score(model, _APPEAL)

@@ -64,6 +64,8 @@ def judge_gradients(
         judged[name] = TensorJudge(name, got, exact, ignored.get(name), expected).judge(
             name not in not_fused, own_sides
         )
+        if judged[name].finding and expected.is_costly:  # each further conviction would take many replays
+            break
     return judged, findings
 
 

@@ -22,7 +22,7 @@ Prepare = Callable[[torch.Tensor], torch.Tensor]
 # elements then shows in a few dozen samples.
 _STEP_GAIN = 4
 _POWER_LIKE = ("div", "reciprocal", "rsqrt", "sqrt")  # noise in the argument is only more noise in the result
-_ROUNDING = (Kind.ADD, Kind.MULTIPLY, Kind.FUNCTION, Kind.SUM)
+_ROUNDING = (Kind.MULTIPLY, Kind.FUNCTION, Kind.SUM)
 _ROUTE = 8  # roundings in a row, over which a kernel's backward pass may part from autograd's
 _FP32_EPS = torch.finfo(torch.float32).eps
 
@@ -68,9 +68,9 @@ class Rules:
         return self._rules[kind](op)
 
     def deepens(self, kind: Kind | None) -> bool:
-        """Whether such an op is a step of the backward pass that rounds as coarsely as any."""
+        """Whether it is a step of the backward pass that joins routes, or rounds as coarsely as any."""
         is_coarse = self.model.inner.bits <= self.model.operand.bits
-        return self.backward and (kind is Kind.PRODUCT or (is_coarse and kind in _ROUNDING))
+        return self.backward and (kind in (Kind.ADD, Kind.PRODUCT) or (is_coarse and kind in _ROUNDING))
 
     # Two ways to run an op on all samples.
 
@@ -195,11 +195,14 @@ class Rules:
         only for the last few roundings. What came from further upstream is the same on both routes, and
         would else be multiplied in every layer of a deep model.
         """
-        share, others = _ROUTE / max(self.shadows.of(exact).depth, _ROUTE), samples.roll(1, 0)
+        share = _ROUTE / max(self.shadows.of(exact).depth, _ROUTE)
         if share == 1:
-            return others
+            return samples.roll(1, 0)
+        # A rotation within each pair of samples, which keeps the errors' size however often it is made.
+        even, odd = (samples - exact).unflatten(0, (-1, 2)).unbind(1)
         own, foreign = math.sqrt(1 - share), math.sqrt(share)
-        return others.mul_(foreign).add_(samples, alpha=own).add_(exact, alpha=1 - own - foreign)
+        pairs = (even * own).add_(odd, alpha=foreign), (odd * own).sub_(even, alpha=foreign)
+        return torch.stack(pairs, 1).flatten(0, 1).add_(exact)
 
     def _multiply(self, op: Op) -> Samples:
         if _is_power_of_two(op.args[1]) and not (op.narrow and self.model.inner.underflow):
