@@ -174,3 +174,13 @@ def test_nor_does_it_explode_with_many_normalisations():
     assert report.passed, report
     assert tolerances["grad.x"] < 0.02
     assert tolerances["grad.b"] < 2e-4
+
+
+def test_one_of_two_values_near_underflow_may_round_up():
+    def difference(x):
+        small = x * 2**-25
+        return (small.float() * torch.tensor([1 / 1.125, -1 / 0.875])).sum(-1) * 2**12 * 2**12
+
+    x = torch.tensor([[1.125, 0.875]]).half()
+    assert difference(x).item() == pytest.approx(1 / 1.125)  # and exactly, it is 0
+    kv.assert_matches(lambda x: difference(x).half(), difference, x)

@@ -99,7 +99,8 @@ class Noise:
             steps = scaled / spacing
             size = steps.abs()
             small = size < 2**to.bits
-            steps += size.clamp_(max=1).mul_(error).mul_(self.alternating(0, 1 / ulp, x.ndim))
+            # A value near the smallest one may round up or down. One far below it is always lost.
+            steps += size.mul_(4).clamp_(max=1).mul_(error).mul_(self.alternating(0, 1 / ulp, x.ndim))
         bits -= error
         if to.underflow:
             scaled = torch.where(small, steps.round_().mul_(spacing), scaled)
