@@ -83,11 +83,11 @@ def square(x_ptr, out_ptr, K: tl.constexpr):
 def test_the_default_profile_compiles_for_its_target(target, expected):
     def kernel(x):
         out = x.new_empty(16, 16)
-        square[(1,)](x, out, 1024)
+        square[(1,)](x, out, 2048)
         return out
 
     settings = {"tf32": True, "values": "normal", "compile_for": target}
-    assert expected in said(run(kernel, lambda x: x @ x.T, {"x": "16 1024"}, "default", **settings))
+    assert expected in said(run(kernel, lambda x: x @ x.T, {"x": "16 2048"}, "default", **settings))
 
 
 @triton.jit

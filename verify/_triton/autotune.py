@@ -57,7 +57,11 @@ class Tuning:
         def names(configs: Sequence[Any]) -> frozenset[str]:
             return frozenset(f"{tuner.base_fn.__name__}({_settings(config)})" for config in configs)
 
-        seen = Coverage(configs=names(offered), configs_run=names(tried))
+        seen = Coverage(
+            configs=names(offered),
+            configs_run=names(tried),
+            configs_unpruned=names(offered and tuner.configs),
+        )
         self.launches.tuning = self.launches.tuning.merge(seen)
 
 

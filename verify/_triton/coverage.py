@@ -18,6 +18,7 @@ class Coverage:
     lines_reached: frozenset[Line] = frozenset()
     configs: frozenset[str] = frozenset()
     configs_run: frozenset[str] = frozenset()
+    configs_unpruned: frozenset[str] = frozenset()  # a pruner may keep one for sizes that no case has
 
     def merge(self, other: Self) -> Self:
         return type(self)(
@@ -25,6 +26,7 @@ class Coverage:
             self.lines_reached | other.lines_reached,
             self.configs | other.configs,
             self.configs_run | other.configs_run,
+            self.configs_unpruned | other.configs_unpruned,
         )
 
     def unreached_lines(self) -> list[str]:
@@ -32,7 +34,7 @@ class Coverage:
         return [str(line) for line in sorted(self.lines - self.lines_reached)]
 
     def unreached_configs(self) -> list[str]:
-        return sorted(self.configs - self.configs_run)
+        return sorted((self.configs | self.configs_unpruned) - self.configs_run)
 
 
 @lru_cache(maxsize=1024)
