@@ -56,6 +56,9 @@ class Noise:
         self._factors = 0.5 + 0.5 * torch.rand(
             2048 + samples, dtype=torch.float64, device=device, generator=self._generator
         )
+        # A kernel need not round, and so need not underflow, at each op. Two of four samples pass some over.
+        may_pass = torch.arange(len(self._factors), device=device) % 4 >= 2
+        self._spacings = torch.where(may_pass & (self._factors.flip(0) < 0.75), 2.0**-60, 1.0)
         self._shifts = torch.arange(samples, device=device) % 2 * _TO_LAST_BITS
 
     def per_sample(self, values: torch.Tensor, ndim: int) -> torch.Tensor:
@@ -96,6 +99,7 @@ class Noise:
         error.add_(half).bitwise_and_(ulp - 1).sub_(half)
         if to.underflow:
             spacing = self.alternating(to.underflow, to.underflow * to.leeway, x.ndim)
+            spacing *= self.per_sample(self._spacings[start // 4 * 4 :][: self.samples], x.ndim)
             steps = scaled / spacing
             size = steps.abs()
             small = size < 2**to.bits
