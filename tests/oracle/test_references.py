@@ -184,3 +184,10 @@ def test_one_of_two_values_near_underflow_may_round_up():
     x = torch.tensor([[1.125, 0.875]]).half()
     assert difference(x).item() == pytest.approx(1 / 1.125)  # and exactly, it is 0
     kv.assert_matches(lambda x: difference(x).half(), difference, x)
+
+
+def test_an_online_softmax_may_round_nearly_equal_weights_all_one_way():
+    q, k, v = torch.ones(1, 512, 2, 1), torch.zeros(1, 512, 2, 1), torch.randn(1, 512, 2, 16)
+    k[:, 0] = 0.0018  # so that every other weight is just under 1, and rounds up
+    inputs = tuple(x.bfloat16() for x in (q, k, v))
+    kv.assert_matches(kv.kernels.fmha, kv.references.fmha, inputs, {"causal": True}, precision="fused")

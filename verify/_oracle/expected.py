@@ -163,13 +163,13 @@ class Expected(Expectation):
             mode.shadows.own(gradient).narrow = True
 
         found = mode.deviations(run.forward())
-        overflowed = set(found) if mode.rules.operand_overflowed else set()
+        overflowed = set(found) if mode.rules.operands.overflowed else set()
         for name, output in run.outputs.items():
             mode.round_stored(output.detach(), self.pair.settings.output(name).dtype or swept)
 
         mode.rules.backward = True
         gradients = mode.deviations(run.backward(upstream))
-        overflowed |= set(gradients) if mode.rules.operand_overflowed else set()
+        overflowed |= set(gradients) if mode.rules.operands.overflowed else set()
         by_argument = {name.removeprefix("grad."): deviation for name, deviation in gradients.items()}
         for gate in sorted(mode.gates & by_argument.keys()):
             gradients[f"grad.{gate}"] = by_argument[gate] + cancellation(

@@ -85,6 +85,8 @@ class Replay(Lift):
         for tensor, samples in zip(results, self.rules.apply(kind or Kind.FUNCTION, op), strict=True):
             if samples is not None:
                 self.shadows.attach(tensor, samples)
+            if kind in (Kind.MOVE, Kind.SELECT) and any(self.shadows.of(x).is_softmax for x in inputs):
+                self.shadows.own(tensor).is_softmax = True
             if narrow or argument or depth:
                 shadow = self.shadows.own(tensor)
                 shadow.narrow, shadow.argument, shadow.depth = narrow, argument, depth
@@ -102,7 +104,7 @@ class Replay(Lift):
             parts = tensors_in(decompose(*args, **kwargs))
         for tensor, part in zip(results, parts, strict=False):
             own, followed = self.shadows.own(tensor), self.shadows.of(part)
-            own.narrow, own.depth = followed.narrow, followed.depth
+            own.narrow, own.depth, own.is_softmax = followed.narrow, followed.depth, followed.is_softmax
             if self.shadows.is_noisy(part) and part.numel() == tensor.numel():
                 samples = self.shadows.read(part).reshape(self.shadows.count, *tensor.shape)
                 self.shadows.attach(tensor, samples.to(tensor.dtype, copy=True))

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from kverify._oracle import sums
 from kverify._oracle.kinds import Kind
 from kverify._oracle.model import Model
+from kverify._oracle.operands import Operands
 from kverify._oracle.rounding import APPROXIMATE, SINGLE, Format, Noise
 from kverify._oracle.shadows import Shadows
 from kverify._sweep.limits import tensors_in
@@ -47,7 +48,7 @@ class Rules:
     def __init__(self, model: Model, noise: Noise, shadows: Shadows) -> None:
         self.model, self.noise, self.shadows = model, noise, shadows
         self.backward = False
-        self.operand_overflowed = False
+        self.operands = Operands(model, noise, shadows)
         self._rules: dict[Kind, Callable[[Op], Samples]] = {
             Kind.SELECT: self._select,
             Kind.MOVE: self._move,
@@ -218,6 +219,8 @@ class Rules:
             return self._select(op) if op.args[1] == 1 else [self._round(op, self._pointwise(op))]
         if op.name in ("exp", "exp2"):
             self.shadows.own(op.results[0]).peak = self.shadows.of(op.args[0]).subtracted
+        if op.name == "div" and self.shadows.of(op.args[0]).peak is not None:
+            self.shadows.own(op.results[0]).is_softmax = True
         samples = self._pointwise(op, None if op.name in _POWER_LIKE else self._shake)
         return [self._round(op, samples, APPROXIMATE)]
 
@@ -247,13 +250,7 @@ class Rules:
         return (ulp / 2 * self.noise.normal(peak.shape) + afresh).clamp_(-80, 80).exp_()
 
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
-        samples, computed = self.shadows.read(tensor), self.shadows.is_noisy(tensor)
-        if computed and self.model.operand.underflow:
-            largest = samples.abs().nan_to_num_(0, 0, 0).max() if samples.numel() else 0
-            self.operand_overflowed |= bool(largest > self.model.operand_max)
-        if computed or self.backward or self.model.rounds_inputs or not self.shadows.of(tensor).narrow:
-            return self.noise.round(samples, self.model.operand)
-        return samples
+        return self.operands.rounded(tensor, self.backward)
 
     def _product(self, op: Op) -> Samples:
         noisy = []

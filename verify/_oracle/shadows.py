@@ -18,6 +18,7 @@ class Shadow:
     argument: str | None = None  # the one argument that it is a copy or a plain sum of
     subtracted: torch.Tensor | None = None  # the m of `x - m`
     peak: torch.Tensor | None = None  # the m of `exp(x - m)`
+    is_softmax: bool = False
 
 
 _EXACT = Shadow()

@@ -1,0 +1,33 @@
+"""How the operands of a matmul are rounded."""
+
+import torch
+
+from kverify._oracle.model import Model
+from kverify._oracle.rounding import Noise
+from kverify._oracle.shadows import Shadows
+
+
+class Operands:
+    def __init__(self, model: Model, noise: Noise, shadows: Shadows) -> None:
+        self.model, self.noise, self.shadows = model, noise, shadows
+        self.overflowed = False  # whether one so far was too large for its dtype
+
+    def rounded(self, tensor: torch.Tensor, backward: bool) -> torch.Tensor:
+        samples, shadow = self.shadows.read(tensor), self.shadows.of(tensor)
+        computed = shadow.samples is not None and tensor.numel() > 0
+        if computed and self.model.operand.underflow:
+            self.overflowed |= bool(samples.abs().nan_to_num_(0, 0, 0).max() > self.model.operand_max)
+        if computed and shadow.is_softmax and not backward and len(samples) > 2:
+            return self._unnormalised(samples)
+        if computed or backward or self.model.rounds_inputs or not shadow.narrow:
+            return self.noise.round(samples, self.model.operand)
+        return samples
+
+    def _unnormalised(self, weights: torch.Tensor) -> torch.Tensor:
+        """An online softmax rounds its weights while each row's largest is 1, as does every fourth sample.
+
+        Where the weights are nearly equal, all rows then err the same way.
+        """
+        scale = torch.ones_like(weights[..., :1])
+        scale[2::4] = weights[2::4].amax(-1, keepdim=True).nan_to_num_(1).clamp_(min=1e-30)
+        return self.noise.round(weights / scale, self.model.operand).mul_(scale)
