@@ -86,9 +86,9 @@ class Noise:
 
     def round(self, x: torch.Tensor, to: Format) -> torch.Tensor:
         if x.is_complex():  # both parts come from sums of products, and err with the modulus
-            size = 2.0**-to.bits / 4
+            sigma = 2.0**-to.bits / 4
             return x * torch.complex(
-                1 + size * self.normal(x.shape[1:]).double(), size * self.normal(x.shape[1:]).double()
+                1 + sigma * self.normal(x.shape[1:]).double(), sigma * self.normal(x.shape[1:]).double()
             )
         start = self._random.randrange(2048)
         factor = self.per_sample(self._factors[start : start + self.samples], x.ndim)
