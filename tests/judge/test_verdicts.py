@@ -75,6 +75,11 @@ def test_a_narrower_inner_dtype_must_be_declared(x):
     assert kv.compare(through_bf16, silu, x.float(), inner_dtype=torch.bfloat16).passed
 
 
+def test_an_element_that_must_be_zero_is_not_measured_in_ulps(x):
+    report = kv.compare(lambda x: x.tril(1), lambda x: x.tril(), x)
+    assert "; 64 of 16384 elements differ" in str(report)
+
+
 def test_unspecified_elements_are_not_judged(x):
     def all_but(row):
         return {"out": kv.Output(where=lambda x: torch.arange(len(x))[:, None] != row)}

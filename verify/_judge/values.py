@@ -11,6 +11,7 @@ from kverify._findings import Finding
 from kverify._judge import scores
 from kverify._judge.figures import measure
 from kverify._judge.kinks import nearest_valid
+from kverify._judge.messages import rejected_values, wrong_values
 from kverify._judge.own import accepted
 from kverify._judge.scores import Score
 from kverify._judge.symptoms import Symptoms, symptoms_of
@@ -116,9 +117,8 @@ class TensorJudge:
             right = right | self.ignored
         self.error, self.rejected = self.error.masked_fill(right, 0), ~right
         zeros = accepted(self.name, torch.zeros_like(self.raw), self.truth, self.expected)
-        return Score(
-            0 if right.all() else math.inf, OWN_JUDGE, torch.zeros_like(self.error), 0
-        ), not zeros.all()
+        used = 0 if right.all() else math.inf
+        return Score(used, OWN_JUDGE, torch.zeros_like(self.error), 0), not zeros.all()
 
     def _stages(self) -> Sequence[tuple[int, float]]:
         return _STAGES_OF_MANY if self.expected.is_costly and self.got.numel() >= _MANY else _STAGES
@@ -156,9 +156,8 @@ class TensorJudge:
 
     def _meets_fused(self) -> bool:
         model = self._model("fused")
-        if model == self._model(
-            "eager"
-        ):  # in fp32 the levels are one, but a narrower inner dtype is never fused
+        # In fp32 the levels are one, but a narrower inner dtype is never fused.
+        if model == self._model("eager"):
             return model.constants is None
         is_dear = self.expected.is_costly or self.expected.inputs.has_weights
         for count, acquits in self._stages():
@@ -168,42 +167,6 @@ class TensorJudge:
         return used <= 1
 
     def _finding(self, score: Score, figures: Figures) -> Finding:
-        ratio = (self.error.abs() / score.tolerance).nan_to_num(0, math.inf)
-        ratio = ratio if self.rejected is None else self.rejected.int()
-        index = tuple(int(i) for i in torch.unravel_index(ratio.argmax(), ratio.shape)) if ratio.ndim else ()
-        element = self.name + (f"[{', '.join(map(str, index))}]" if index else "")
-        got, expected, tolerance = (
-            float(self.got[index]),
-            float(self.truth[index]),
-            float(score.tolerance[index]),
-        )
-        digits = _digits_apart(got, expected)
-        worst = f"{element} = {got:.{digits}g}, expected {expected:.{digits}g} +/- {tolerance:.2g}"
-        title, count = "is wrong", self.got.numel()
         if self.rejected is not None:
-            error = f"its own judge rejects {int(self.rejected.sum())} of {count} elements"
-            worst = f"{element} = {got:.{digits}g}, where the reference has {expected:.{digits}g}"
-        elif math.isfinite(score.used):
-            error = f"norm-relative {figures.norm_rel:.2g}, up to {figures.max_ulp:.3g} ulp; "
-            error += f"{score.used:.3g} times the tolerance"
-            if score.test != "worst element":
-                error += f" of its {score.test}" + f" ({figures.bias:+.2g} relative)" * (score.test == "bias")
-        else:
-            wrong = (self.error.abs() > score.tolerance) & ~self.got.isfinite()
-            if unwritten := int((is_poison(self.raw).to(wrong.device) & wrong).sum()):
-                title, error = (
-                    "is not all written",
-                    f"{unwritten} of {count} elements hold uninitialised memory",
-                )
-            elif bool(wrong.any()):
-                error = f"{int(wrong.sum())} of {count} elements are NaN or infinite, and should not be"
-            else:
-                error = f"{int((self.error.abs() > score.tolerance).sum())} of {count} elements differ"
-        return Finding(
-            "values", self.name, f"{self.name} {title}", (("error", error), ("worst element", worst))
-        )
-
-
-def _digits_apart(a: float, b: float) -> int:
-    """Enough digits to show how two numbers differ."""
-    return next((digits + 1 for digits in range(3, 9) if f"{a:.{digits}g}" != f"{b:.{digits}g}"), 9)
+            return rejected_values(self.name, self.raw, self.truth, self.rejected)
+        return wrong_values(self.name, self.raw, self.truth, self.error, score, figures)

@@ -1,0 +1,56 @@
+"""Says what is wrong with a tensor's values."""
+
+import math
+
+import torch
+
+from kverify._findings import Finding
+from kverify._judge.scores import Score
+from kverify._poison import is_poison
+from kverify._report.results import Figures
+
+
+def wrong_values(
+    name: str, got: torch.Tensor, exact: torch.Tensor, error: torch.Tensor, score: Score, figures: Figures
+) -> Finding:
+    got, count = got.to(exact.device), got.numel()
+    index = _largest((error.abs() / score.tolerance).nan_to_num(0, math.inf))
+    element, expected = _spelled(name, index, got, exact)
+    worst = f"{element}, expected {expected} +/- {float(score.tolerance[index]):.2g}"
+    title, outside = "is wrong", error.abs() > score.tolerance
+    broken = outside & ~got.double().isfinite()
+    if math.isfinite(score.used) and score.used > 1e15:  # ulps of an exact zero would say nothing
+        said = f"norm-relative {figures.norm_rel:.2g}; {int(outside.sum())} of {count} elements differ"
+    elif math.isfinite(score.used):
+        said = f"norm-relative {figures.norm_rel:.2g}, up to {figures.max_ulp:.3g} ulp; "
+        said += f"{score.used:.3g} times the tolerance"
+        if score.test != "worst element":
+            said += f" of its {score.test}" + f" ({figures.bias:+.2g} relative)" * (score.test == "bias")
+    elif unwritten := int((is_poison(got) & broken).sum()):
+        title, said = "is not all written", f"{unwritten} of {count} elements hold uninitialised memory"
+    elif bool(broken.any()):
+        said = f"{int(broken.sum())} of {count} elements are NaN or infinite, and should not be"
+    else:
+        said = f"{int(outside.sum())} of {count} elements differ"
+    return Finding("values", name, f"{name} {title}", (("error", said), ("worst element", worst)))
+
+
+def rejected_values(name: str, got: torch.Tensor, exact: torch.Tensor, rejected: torch.Tensor) -> Finding:
+    element, expected = _spelled(name, _largest(rejected.int()), got, exact)
+    details = (
+        ("error", f"its own judge rejects {int(rejected.sum())} of {got.numel()} elements"),
+        ("worst element", f"{element}, where the reference has {expected}"),
+    )
+    return Finding("values", name, f"{name} is wrong", details)
+
+
+def _largest(x: torch.Tensor) -> tuple[int, ...]:
+    return tuple(int(i) for i in torch.unravel_index(x.argmax(), x.shape)) if x.ndim else ()
+
+
+def _spelled(name: str, index: tuple[int, ...], got: torch.Tensor, exact: torch.Tensor) -> tuple[str, str]:
+    """The element with its value, and the expected value, with enough digits to show how they differ."""
+    a, b = float(got[index]), float(exact[index])
+    digits = next((digits + 1 for digits in range(3, 9) if f"{a:.{digits}g}" != f"{b:.{digits}g}"), 9)
+    place = f"[{', '.join(map(str, index))}]" if index else ""
+    return f"{name}{place} = {a:.{digits}g}", f"{b:.{digits}g}"
