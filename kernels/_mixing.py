@@ -4,10 +4,23 @@ import torch
 import triton
 import triton.language as tl
 
-from kverify.kernels._operands import dense, tile
+import kverify as kv
+from kverify.kernels._operands import dense, require, tile
 from kverify.kernels._tiles import load_tile, my_rows, store_tile
 
 _COUNTS = ["n_rows", "n_out", "n_in"]
+MAX_STREAMS = 16
+LIMITS = {"n": kv.Dim(at_most=MAX_STREAMS)}
+_MAX_WIDTH = 2**24
+
+
+def as_streams(x: torch.Tensor) -> torch.Tensor:
+    """[tokens, n, C]"""
+    require(
+        x.ndim >= 2 and x.shape[-2] <= MAX_STREAMS and x.shape[-1] <= _MAX_WIDTH,
+        f"x must be [..., n, C], with n up to {MAX_STREAMS} and C up to {_MAX_WIDTH}, not {tuple(x.shape)}",
+    )
+    return x.reshape(x.shape[:-2].numel(), *x.shape[-2:])
 
 
 @triton.jit(do_not_specialize=_COUNTS)

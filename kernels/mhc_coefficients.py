@@ -9,9 +9,9 @@ import triton.language as tl
 import kverify as kv
 from kverify import references
 from kverify.kernels import _projection
+from kverify.kernels._mixing import LIMITS, as_streams
 from kverify.kernels._operands import dense, require, require_floats, require_shapes
 from kverify.kernels._tiles import load_tile, store_tile
-from kverify.kernels.mhc_mix import LIMITS, as_streams
 
 _COUNTS = ["n_rows", "n", "n_steps"]
 

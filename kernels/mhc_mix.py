@@ -6,21 +6,8 @@ import torch
 
 import kverify as kv
 from kverify import references
-from kverify.kernels._mixing import dots, mix
-from kverify.kernels._operands import require, require_floats, require_shapes
-
-MAX_STREAMS = 16
-LIMITS = {"n": kv.Dim(at_most=MAX_STREAMS)}
-_MAX_WIDTH = 2**24
-
-
-def as_streams(x: torch.Tensor) -> torch.Tensor:
-    """[tokens, n, C]"""
-    require(
-        x.ndim >= 2 and x.shape[-2] <= MAX_STREAMS and x.shape[-1] <= _MAX_WIDTH,
-        f"x must be [..., n, C], with n up to {MAX_STREAMS} and C up to {_MAX_WIDTH}, not {tuple(x.shape)}",
-    )
-    return x.reshape(x.shape[:-2].numel(), *x.shape[-2:])
+from kverify.kernels._mixing import LIMITS, as_streams, dots, mix
+from kverify.kernels._operands import require_floats, require_shapes
 
 
 class _Mix(torch.autograd.Function):

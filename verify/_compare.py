@@ -30,8 +30,8 @@ from kverify._run.remedies import looser_remedies
 from kverify._run.trial import run_trial
 from kverify._sweep.case import Case
 from kverify._sweep.layouts import Geometry
-from kverify._sweep.placing import Inputs, Placed, place_tensors
-from kverify._sweep.weights import apart_from, paired
+from kverify._sweep.placing import Inputs, Placed, place_densely, place_tensors
+from kverify._sweep.weights import apart_from, paired, validate_names
 from kverify._trees import leaves
 from kverify.errors import DescriptionError, KverifyError, MismatchError, OracleError, UnsupportedError
 
@@ -145,7 +145,13 @@ def _prepare(
             for role in ROLES
             for name, x in state_of(getattr(modules, role)).items()
         }
-        weights = {name: _place(x, settings.checks_gradient(name)) for name, x in state.items()}
+        validate_names(modules, settings, arguments)
+        weights = {
+            name: _place(x, settings.checks_gradient(name))
+            if isinstance(x, nn.Parameter)
+            else place_densely(x.detach().to("cpu", copy=True))
+            for name, x in state.items()
+        }
         placed |= {MODULES: modules, **apart_from(weights, arguments)}
         tensors += kernel.parameters()
     floats = [name for name, tree in arguments.items() if any(map(_is_float, leaves(tree, name).values()))]

@@ -130,3 +130,42 @@ def test_modules_as_an_argument():
     result = run(chain, chain, {"x": "B D", "layers": lambda D: [nn.Linear(D, D, bias=False), nn.Tanh()]})
     assert result["status"] == "passed"
     assert [tensor["name"] for tensor in result["tensors"]] == ["out", "grad.x", "grad.layers.0.weight"]
+
+
+class Frozen(Block):
+    def __init__(self, D, hidden, shift=0.0):
+        super().__init__(D, hidden, shift)
+        self.gain.requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "settings", "said"),
+    [(Frozen, {}, "gain requires a gradient in the reference's"), (Block, {"grad": ["gian"]}, "mean 'gain'")],
+)
+def test_a_gradient_is_not_left_out_by_mistake(kernel, settings, said):
+    assert said in run(kernel, **settings)["failure"]["message"]
+
+
+def test_a_constant_buffer_gets_noise():
+    class IgnoresStatistics(nn.BatchNorm1d):
+        def forward(self, input):
+            return input / (1 + self.eps) ** 0.5 * self.weight + self.bias
+
+    args, reference = {"input": "B 4"}, nn.BatchNorm1d(4).eval()
+    assert run(nn.BatchNorm1d(4).eval(), reference, args)["status"] == "passed"
+    assert run(IgnoresStatistics(4), reference, args)["status"] == "failed"
+
+
+def test_modules_that_are_given_as_a_choice_have_gradients():
+    def detached(x, layers):
+        return F.linear(x, layers[0].weight.detach())
+
+    args = {"x": "B 4", "layers": [[nn.Linear(4, 4, bias=False)]]}
+    result = run(detached, lambda x, layers: layers[0](x), args)
+    assert "grad.layers.0.weight is missing" in result["failure"]["message"]
+
+
+def test_instances_of_a_described_class_take_their_own_args():
+    pair = kv.kernels.LightningLayer(8, 2, 4, 4), kv.references.LightningLayer(8, 2, 4, 4)
+    args = {"x": "B 1 8", "state": kv.Tensor("B 2 4 4", dtype=torch.float32)}
+    assert run(*pair, args)["status"] == "passed"

@@ -102,3 +102,47 @@ def test_a_kernel_cannot_change_what_is_expected():
         return x.zero_() * 2
 
     assert "out is wrong" in said(run(zeroes_its_input, lambda x: x * 2, {"x": "B D"}, grad=False))
+
+
+def test_statistics_that_torch_updates_are_results():
+    def reference(x, mean, variance):
+        return torch.nn.functional.batch_norm(x, mean, variance, training=True)
+
+    def spoils(x, mean, variance):
+        out = reference(x, mean, variance)
+        mean.fill_(123)
+        return out
+
+    inputs, written = (torch.randn(8, 4), torch.zeros(4), torch.ones(4)), ["mean", "variance"]
+    assert kv.compare(reference, reference, inputs, inplace=written).passed
+    assert "mean is wrong" in str(kv.compare(spoils, reference, inputs, inplace=written))
+
+
+def test_padding_that_an_in_place_kernel_leaves_alone():
+    def doubles(x, lengths):
+        x.copy_(torch.where(real(lengths, x.shape[1]), x * 2, x))
+
+    args = {"x": kv.Tensor("B N", where=real), "lengths": kv.Lengths("B", at_most="N")}
+    assert said(run(doubles, doubles, args, inplace="x", grad=False)) == "passed"
+
+
+def test_a_buffer_declares_its_dtype_and_has_no_autograd():
+    def kernel(x, out):
+        out.copy_(x.detach().float() * 2)
+
+    def report(**settings):
+        args = {"x": "B D", "out": kv.Buffer("B D", dtype=torch.float32)}
+        return kv.check(kernel, lambda x: x * 2, args, **settings).run(profile="quick", dtype="bf16", seed=0)
+
+    assert report(grad=False).passed
+    assert "the kernel has no autograd for out" in str(report())
+
+
+@pytest.mark.parametrize(
+    ("choose", "expected"),
+    [(lambda x: x.argmax(-1, keepdim=True), "passed"), (lambda x: x.argmaxx(), "that chooses index raised")],
+)
+def test_a_choice_that_the_reference_requires(choose, expected):
+    args = {"x": "B D", "index": kv.Chosen(choose)}
+    result = run(lambda x: x.amax(-1, keepdim=True), lambda x, index: x.gather(-1, index), args, grad=False)
+    assert expected in said(result)

@@ -99,6 +99,7 @@ def test_an_own_judge_takes_any_of_the_tied_answers():
 
     assert not judged([2, 2]).passed
     assert tensor(judged([2, 2], outputs=outputs))["precision"] == "own judge"
+    assert "its own judge rejects 2 of 2 elements" in str(judged([2, 99], outputs=outputs))
     assert "its own judge rejects 1 of 2 elements" in str(judged([2, 0], outputs=outputs))
 
 

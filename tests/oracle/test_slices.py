@@ -85,7 +85,7 @@ def test_a_fault_in_one_slice_or_in_a_shared_gradient(spoil, said):
     assert said in str(kv.compare(lambda *args: kernel(*args, spoil), layer, inputs()))
 
 
-@pytest.mark.parametrize("mixing", [lambda x: x.softmax(0), lambda x: x.mean(0)])
+@pytest.mark.parametrize("mixing", [lambda x: x.softmax(0), lambda x: x.mean(0), lambda x: x.cumsum(0)])
 def test_a_dim_that_is_not_independent_is_an_error(mixing):
     reference = kv.op(args={"x": "B T D"}, independent="B")(mixing)
     with pytest.raises(DescriptionError, match="Take B out of the setting"):
@@ -143,3 +143,19 @@ def test_a_large_tensor_is_filled_in_parts_that_differ():
     )
     assert torch.equal(first, again)
     assert torch.allclose(torch.corrcoef(first.float()), torch.eye(4), atol=0.01)
+
+
+def test_a_case_that_overflows_in_one_slice_is_no_pass():
+    reference, x = kv.op(args={"x": "B T D"}, independent="B")(lambda x: x * 4), inputs()[0].detach()
+    x[3, 0, 0] = 3e38
+    [result] = kv.compare(lambda x: x * 4, reference, x).to_dict()["checks"]
+    assert (result["status"], result["cases"]) == ("error", 0)
+
+
+def test_a_shared_gradient_may_take_either_side_of_a_kink():
+    reference = kv.op(args={"x": "B T D", "b": "D"}, independent="B")(lambda x, b: (x + b).relu())
+    x, b = inputs()[0].detach().round(), torch.zeros(16, dtype=torch.bfloat16, requires_grad=True)
+    assert kv.compare(lambda x, b: (x + b).clamp(min=0), reference, (x, b)).passed
+    assert "grad.b is wrong" in str(
+        kv.compare(lambda x, b: (x + b).relu() + b - b.detach(), reference, (x, b))
+    )

@@ -57,7 +57,7 @@ def require_function(role: str, function: Any) -> None:
 
 
 def split_arguments(
-    reference: Callable[..., Any], names: Sequence[str], kernel: Callable[..., Any]
+    reference: Callable[..., Any], names: Sequence[str], kernel: Callable[..., Any], chosen: Collection[str]
 ) -> tuple[list[str], list[str]]:
     """Divide the described arguments into those passed by position and those passed by name."""
     if signature_of(reference) is None:
@@ -71,7 +71,7 @@ def split_arguments(
                 f"args names no parameter of the reference {shown(reference)}: "
                 + unknown("argument", name, declared)
             )
-    required = [name for name, p in declared.items() if p.default is p.empty]
+    required = [name for name, p in declared.items() if p.default is p.empty and name not in chosen]
     if missing := [name for name in required if name not in names]:
         raise DescriptionError(
             f"args does not describe {', '.join(missing)}, which the reference {shown(reference)} requires. "

@@ -84,7 +84,9 @@ def describe(
     scope = dict.fromkeys([*domains, *arguments, *pair.defaults, "dtype"])
     for name, argument in arguments.items():
         for verb, function in argument.functions.items():
-            validate_by_name(f"the function that {verb} {name}", function, scope)
+            validate_by_name(
+                f"the function that {verb} {name}", function, [each for each in scope if each != name]
+            )
     leading = None
     if any(argument.shape and argument.shape.leading for argument in arguments.values()):
         leading = read_leading(settings.dims[LEADING]) if LEADING in settings.dims else ()
@@ -110,7 +112,9 @@ def _plan(
     buffers = [name for name, argument in read.items() if isinstance(argument.spec, Buffer)]
     chosen = [name for name, argument in read.items() if isinstance(argument.spec, Chosen)]
     apart = [*buffers, *chosen, *(name for name in constructor_options if not takes(reference, name))]
-    positional, keywords = split_arguments(reference, [name for name in read if name not in apart], kernel)
+    positional, keywords = split_arguments(
+        reference, [name for name in read if name not in apart], kernel, chosen
+    )
     fixed = [name for name in keywords if read[name].is_fixed and takes(reference, name)]
     calls = plan_calls(kernel, reference, positional, keywords, fixed, buffers, chosen)
     return calls, [*positional, *keywords, *apart]

@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from kverify._describe.signatures import defaults_of, takes
 from kverify._describe.specs import Example
 
 ATTRIBUTE = "__kverify_settings__"  # on a reference
 # These merge entry by entry, so that a kernel can narrow one dim and keep the op's others.
 _MERGED = ("args", "dims", "outputs", "examples")
+_OF_A_CLASS = ("args", "dims", "examples", "independent")
 # For these, None takes the op's setting back. For the others it means that none is given.
 _NULLABLE = ("inner_dtype", "atol", "rtol", "reference_backward", "kernel_backward", "skip")
 
@@ -29,6 +32,8 @@ def inherit(
 ) -> dict[str, Any]:
     """All settings of a check. An option of the op that the kernel lacks stays at the reference's default."""
     far = op_settings(reference)
+    if isinstance(reference, nn.Module) and ATTRIBUTE not in vars(reference):  # its class's, for any size
+        far = {name: value for name, value in far.items() if name not in _OF_A_CLASS}
     lacking = {
         name: [default]
         for name, default in defaults_of(reference).items()

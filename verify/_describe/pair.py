@@ -28,7 +28,7 @@ def make_pair(
     defaults = defaults_of(reference.function)
     arguments = list(dict.fromkeys([*reference.positional, *reference.keywords, *kernel.keywords]))
     if construction is None:
-        _validate_names(settings, arguments)
+        validate_tensor_names(settings, arguments)
     else:  # the names of their weights are known only once they are made
         kernel, reference = replace(kernel, role="kernel"), replace(reference, role="reference")
         arguments += construction.options
@@ -36,7 +36,7 @@ def make_pair(
     return Pair(kernel, reference, settings, defaults, construction)
 
 
-def _validate_names(settings: Settings, arguments: list[str]) -> None:
+def validate_tensor_names(settings: Settings, arguments: list[str]) -> None:
     results = ["out", *(f"grad.{name}" for name in arguments)]
     uses: dict[str, tuple[Collection[str], list[str]]] = {
         "layouts": (settings.layouts, [*arguments, UPSTREAM]),

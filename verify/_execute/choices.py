@@ -8,9 +8,10 @@ from kverify._describe.calls import call_by_name
 from kverify._describe.pair import Pair
 from kverify._describe.specs import Chosen
 from kverify._execute.guards import Guarded
+from kverify._execute.refusals import is_own_raise
 from kverify._sweep.placing import Inputs, place_densely
 from kverify._triton import watch
-from kverify.errors import DescriptionError
+from kverify.errors import DescriptionError, KernelFault, UnsupportedError
 
 
 def with_choices(pair: Pair, inputs: Inputs, device: str) -> Inputs:
@@ -23,7 +24,10 @@ def with_choices(pair: Pair, inputs: Inputs, device: str) -> Inputs:
         try:
             with watch(device, config=inputs.case.config), torch.no_grad():
                 choice = call_by_name(spec.by, inputs.scope(pair.defaults, tensors))
-        except Exception:  # the kernel meets the same, and that is reported
+        except Exception as error:
+            if not isinstance(error, KernelFault | UnsupportedError) and not is_own_raise(error):
+                raise DescriptionError(f"the function that chooses {name} raised {error!r}.") from error
+            # The kernel meets the same fault or refusal, and that is reported.
             arguments[name] = pair.defaults.get(name)
             continue
         if not isinstance(choice, torch.Tensor) or choice.is_floating_point():

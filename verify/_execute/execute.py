@@ -104,11 +104,17 @@ class _Execution:
         outputs = named_outputs(self.result)
         self.live = {name: x for name, x in outputs.items() if type(x) in (torch.Tensor, torch.nn.Parameter)}
         copies = {name: output.detach().clone() for name, output in self.live.items()}
-        self.observed.outputs = (
-            outputs | copies | {name: self.guarded[name].contents().clone() for name in written}
-        )
+        self.observed.outputs = outputs | copies | {name: self._contents(name) for name in written}
         self._read_buffers(self.observed.outputs)
         self._inspect(self.guarded, "forward")
+
+    def _contents(self, name: str) -> torch.Tensor:
+        """Padding that is still NaN was left alone, and so has the values that the reference was given."""
+        contents, placed = self.guarded[name].contents().clone(), self.inputs.tensors[name]
+        if placed.padding is None:
+            return contents
+        untouched = placed.padding.to(self.device) & contents.isnan()
+        return torch.where(untouched, placed.values.to(self.device), contents)
 
     def _read_buffers(self, outputs: dict[str, Any]) -> None:
         """What a buffer holds is the result. If that is returned too, it must be the same."""
@@ -122,6 +128,9 @@ class _Execution:
                 self.observed.findings.append(Finding("structure", blank.result, title))
 
     def backward_twice(self, upstream: Mapping[str, Placed]) -> None:
+        unreturned = [blank.result for blank in self.inputs.buffers.values() if blank.result not in self.live]
+        for name in [name for name in unreturned if name in upstream][:1]:
+            self.observed.findings.append(_no_autograd(name, upstream.keys() <= set(unreturned)))
         fits = all(
             name in self.live and self.live[name].shape == up.values.shape for name, up in upstream.items()
         )

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from kverify._oracle.expected import Expected
+from kverify._oracle.expected import Expectation
 
 _NUDGE = 1e-10
 _JUMP = 1e-6  # a relative change that no smooth function gets from the nudge
 _RANDOM_NUDGES = 8
 
 
-def _directions(expected: Expected, got: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
+def _directions(expected: Expectation, got: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
     floats = {
         name: p.values.double() for name, p in expected.inputs.tensors.items() if p.values.is_floating_point()
     }
@@ -45,7 +45,7 @@ def _directions(expected: Expected, got: Mapping[str, torch.Tensor]) -> Iterator
             }
 
 
-def one_sided_gradients(expected: Expected, got: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def one_sided_gradients(expected: Expectation, got: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """For each gradient, the exact one and those at the nudged inputs, stacked."""
     seen = {name: [exact] for name, exact in expected.gradients.items() if exact is not None}
     plain = {name: placed.values for name, placed in expected.inputs.tensors.items()}

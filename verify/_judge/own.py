@@ -20,6 +20,8 @@ def accepted(name: str, got: torch.Tensor, exact: torch.Tensor, expected: Expect
             raise TypeError(f"it returned {mask.dtype}")
         return mask.to(exact.device).expand(exact.shape)
     except Exception as error:
+        if got is not exact:  # such as an index out of range, if the judge does take the reference's result
+            return torch.zeros_like(accepted(name, exact, exact, expected))
         raise DescriptionError(
             f"the judge of {name} gives no boolean mask for the shape {tuple(exact.shape)}: {error!r}"
         ) from error

@@ -21,7 +21,7 @@ from kverify._report.results import Figures, severity
 def judge_slices(
     observed: Observed, slices: Slices, not_fused: Collection[str]
 ) -> tuple[dict[str, Judged], list[Finding]]:
-    """It stops at the first slice that fails."""
+    """It stops at the first slice that fails. What one slice leaves undefined passes in none."""
     if observed.outputs is None:
         return {}, []
     if findings := _wrong_shapes(observed, slices):
@@ -31,12 +31,13 @@ def judge_slices(
     models = {
         name: model_for(settings, dtype, settings.level(name)) for name in shared if not settings.by_hand
     }
-    summed, whole, not_fused = Summed(slices), True, set(not_fused)
+    summed, not_fused, defined, whole = Summed(slices), set(not_fused), True, True
     judged: dict[str, Judged] = {}
     for window, expected in slices:
         scope = scope_of(expected)
         whole &= scope is not None and scope.gradients
         if scope is None:
+            defined = False
             continue
         seen = _cut(observed, slices, window, shared if scope.gradients else None)
         tensors, findings = judge(seen, expected, scope.ignored, not_fused)
@@ -48,7 +49,7 @@ def judge_slices(
             not_fused = set(slices.owed)
         summed.add(window, expected, models, FIRST_OF_MANY)
     if not whole or observed.gradients is None or not all(_is_held(summed, name) for name in shared):
-        return judged, []
+        return {name: part for name, part in judged.items() if defined and name in slices.shapes}, []
     shapes = {name: exact.shape for name, exact in summed.gradients.items() if exact is not None}
     ignored = {
         name: ~mask for name, mask in masks_of(slices.pair, slices.inputs, shapes, slices.device).items()

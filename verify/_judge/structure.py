@@ -65,6 +65,9 @@ def _allowed_dtypes(name: str, got: torch.dtype, expected: Expected) -> list[tor
     exact, swept = expected.outputs[name], expected.inputs.case.dtype
     if (declared := expected.pair.settings.output(name).dtype) is not None:
         return [declared]
+    for blank in expected.inputs.buffers.values():
+        if blank.result == name:
+            return [blank.placed.values.dtype]
     if exact.dtype != torch.float64:
         return [exact.dtype]
     floats = {p.values.dtype for p in expected.inputs.tensors.values() if p.values.is_floating_point()}

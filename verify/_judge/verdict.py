@@ -56,11 +56,11 @@ def judge_gradients(
             findings += wrong
         elif exact.numel():
             present[name] = got, exact
-    kinked = expected if isinstance(expected, Expected) and expected.has_kinks else None
-    seen = {name: got.to(exact.device) for name, (got, exact) in present.items()} if kinked else {}
-    sides = cache(lambda: one_sided_gradients(kinked, seen) if kinked else {})
+    sides = cache(
+        lambda: one_sided_gradients(expected, {n: got.to(x.device) for n, (got, x) in present.items()})
+    )
     for name, (got, exact) in present.items():
-        own_sides = (lambda name=name: sides()[name]) if kinked else None
+        own_sides = (lambda name=name: sides()[name]) if expected.has_kinks else None
         judged[name] = TensorJudge(name, got, exact, ignored.get(name), expected).judge(
             name not in not_fused, own_sides
         )

@@ -30,6 +30,11 @@ def _blaming_the_reference(part: str) -> Iterator[None]:
         raise OracleError(f"{part} raised {type(error).__name__}: {error}") from error
 
 
+def _was_written(copy: torch.Tensor, source: torch.Tensor) -> bool:
+    """Batch norm updates its statistics behind autograd's back."""
+    return bool(copy._version) or not torch.equal(copy.nan_to_num(), source.nan_to_num())
+
+
 class Run:
     """Call `forward`, then `backward`. A replay steps in between.
 
@@ -76,7 +81,7 @@ class Run:
         written = {
             name: copy
             for name, copy in copies.items()
-            if copy._version and self.pair.settings.may_write(name)
+            if self.pair.settings.may_write(name) and _was_written(copy, self.sources[name])
         }
         if not self.outputs and not written:
             raise OracleError(

@@ -18,6 +18,7 @@ from kverify._sweep.placing import Inputs, Placed
 from kverify._trees import named_outputs
 from kverify.errors import OracleError
 
+Results = tuple[dict[str, torch.Tensor], dict[str, torch.Tensor | None]]
 PASS_BYTES = {"cpu": 2**31, "cuda": 2**34}  # what one replay may hold, with all its samples
 COSTLY = 2**24  # elements computed, from which the memory and the number of replays matter
 _ELEMENTS_PER_PASS = 2**27
@@ -44,7 +45,9 @@ class Expectation:
     pair: Pair
     inputs: Inputs
     gradients: dict[str, torch.Tensor | None]
+    outputs: dict[str, torch.Tensor]
     work: int
+    has_kinks: bool
 
     @property
     def is_costly(self) -> bool:
@@ -52,6 +55,10 @@ class Expectation:
 
     def deviations(self, name: str, model: Model, count: int) -> tuple[torch.Tensor, bool]:
         """`count` noisy results minus the exact one, and whether an honest kernel could overflow."""
+        raise NotImplementedError
+
+    def nudged(self, values: Mapping[str, torch.Tensor]) -> Results:
+        """The outputs and gradients at other input values."""
         raise NotImplementedError
 
 
@@ -121,10 +128,7 @@ class Expected(Expectation):
         except Exception:
             return {}
 
-    def nudged(
-        self, values: Mapping[str, torch.Tensor]
-    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor | None]]:
-        """The outputs and gradients at other input values."""
+    def nudged(self, values: Mapping[str, torch.Tensor]) -> Results:
         run = Run(self.pair, self.inputs, Lift(self.device), self._saves_copies, values)
         outputs = {name: output.detach() for name, output in run.forward().items()}
         return outputs, run.backward(self._lifted_upstream())
@@ -154,6 +158,9 @@ class Expected(Expectation):
         swept = self.inputs.case.dtype
         mode = Replay(model, samples, self.inputs.case.seed % 2**50 * 1024 + first, self.device)
         run = Run(self.pair, self.inputs, mode, self._saves_copies)
+        # A gate's gradient takes noise from the others', which a kernel computes whether asked to or not.
+        frozen = [name for name in self.inputs.case.frozen if name in self.inputs.differentiable]
+        run.wanted += [name for name in frozen if name in run.sources and self.upstream]
         upstream = self._lifted_upstream()
         for name, source in run.sources.items():
             shadow, given = mode.shadows.own(source), self.inputs.tensors[name].values

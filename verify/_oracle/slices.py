@@ -8,7 +8,7 @@ import torch
 
 from kverify._describe.pair import Pair
 from kverify._names import LEADING
-from kverify._oracle.expected import PASS_BYTES, Expectation, Expected
+from kverify._oracle.expected import PASS_BYTES, Expectation, Expected, Results
 from kverify._oracle.model import Model
 from kverify._oracle.upstream import masks_of, upstream_of
 from kverify._sweep.limits import Meter
@@ -42,9 +42,12 @@ class Slices:
         self.shapes = {name: list(output.shape) for name, output in unit.outputs.items()}
         for dim, size in self.sizes.items():
             double = self._evaluate({**single, dim: slice(0, 2)}, None)
+            second = self._evaluate({**single, dim: slice(1, 2)}, {})
             growth = max(growth, double.demand - unit.demand)
             for name, output in unit.outputs.items():
-                self.axes[dim][name] = axis = _axis(dim, name, output, double.outputs.get(name))
+                self.axes[dim][name] = axis = _axis(
+                    dim, name, [output, second.outputs[name]], double.outputs[name]
+                )
                 self.shapes[name][axis] = size
         fixed = max(unit.demand - growth, 0)  # what the weights take, however small the slice
         self.steps = self._steps(max(PASS_BYTES[device.type] - fixed, fixed // 4) // growth)
@@ -101,14 +104,15 @@ class Slices:
         return Expected(self.pair, inputs, self.device, Meter(room=self.room), upstream)
 
 
-def _axis(dim: str, name: str, single: torch.Tensor, double: torch.Tensor | None) -> int:
-    """The axis of a result that follows `dim`, from what the reference gave for one index and for two."""
-    if double is not None and double.ndim == single.ndim:
-        grown = [axis for axis in range(single.ndim) if double.shape[axis] != single.shape[axis]]
-        if [(single.shape[axis], double.shape[axis]) for axis in grown] == [(1, 2)]:
-            first, exact = double.narrow(grown[0], 0, 1).double(), single.double()
-            reach = 1e-6 * float(torch.linalg.vector_norm(exact.nan_to_num(0, 0, 0)))
-            if torch.allclose(first, exact, rtol=0, atol=reach, equal_nan=True):
+def _axis(dim: str, name: str, singles: list[torch.Tensor], double: torch.Tensor) -> int:
+    """The axis of a result that follows `dim`, from what the reference gave for two indices and for each."""
+    first, second = singles
+    if double.ndim == first.ndim and first.shape == second.shape:
+        grown = [axis for axis in range(first.ndim) if double.shape[axis] != first.shape[axis]]
+        if [(first.shape[axis], double.shape[axis]) for axis in grown] == [(1, 2)]:
+            joined = torch.cat(singles, grown[0]).double()
+            reach = 1e-6 * float(torch.linalg.vector_norm(joined.nan_to_num(0, 0, 0)))
+            if torch.allclose(double.double(), joined, rtol=0, atol=reach, equal_nan=True):
                 return grown[0]
     raise DescriptionError(
         f"in the setting independent: {name} is not one result for each index of {dim}, each from that "
@@ -121,20 +125,35 @@ class Summed(Expectation):
 
     def __init__(self, slices: Slices) -> None:
         self.slices, self.pair, self.inputs = slices, slices.pair, slices.inputs
-        self.gradients, self.work = {}, 0
+        self.gradients, self.work, self.has_kinks = {}, 0, False
+        self.outputs = {}  # only the sum of their sizes, which tells a kink from a jump
         self._drawn: dict[tuple[Model, str], torch.Tensor] = {}
         self._overflowed: set[tuple[Model, str]] = set()
 
     def add(self, window: Window, part: Expected, models: Mapping[str, Model], count: int) -> None:
         """It takes `count` replays of the gradients in `models`, while the slice is at hand."""
         self.work += part.work
-        for name, gradient in part.gradients.items():
-            if self.slices.is_shared(name):
-                whole = self.gradients.setdefault(name, None)
-                if gradient is not None:
-                    whole = self.gradients[name] = self._zeros(name, gradient) if whole is None else whole
-                    self.slices.cut(name, whole, window).add_(gradient)
+        self.has_kinks |= part.has_kinks
+        self._sum((self.outputs, self.gradients), window, (part.outputs, part.gradients))
         self._draw(window, part, models, count)
+
+    def nudged(self, values: Mapping[str, torch.Tensor]) -> Results:
+        totals: Results = {}, {}
+        for window, part in self.slices:
+            cut = {name: self.slices.cut(f"grad.{name}", x, window) for name, x in values.items()}
+            self._sum(totals, window, part.nudged(cut))
+        return totals
+
+    def _sum(self, totals: Results, window: Window, part: Results) -> None:
+        sizes, gradients = totals
+        for name, output in part[0].items():
+            sizes[name] = output.double().nan_to_num(0, 0, 0).abs().sum() + sizes.get(name, 0)
+        for name, gradient in part[1].items():
+            if self.slices.is_shared(name):
+                whole = gradients.setdefault(name, None)
+                if gradient is not None:
+                    whole = gradients[name] = self._zeros(name, gradient) if whole is None else whole
+                    self.slices.cut(name, whole, window).add_(gradient)
 
     def _zeros(self, name: str, like: torch.Tensor, *front: int) -> torch.Tensor:
         return like.new_zeros((*front, *self.inputs.tensors[name.removeprefix("grad.")].values.shape))

@@ -65,6 +65,8 @@ def _script(description: Description, origin: Origin, case: Case, message: str) 
     inputs = build_inputs(description, case, _LARGEST)
     if sum(placed.values.numel() for placed in inputs.tensors.values()) > _LARGEST.elements:
         raise OverBudget
+    if any(placed.padding is not None and placed.padding.any() for placed in inputs.tensors.values()):
+        raise UsageError("no script is written: one cannot hold the NaN in this case's padding.")
     call = _call(description, inputs)
     expected = Expected(pair, inputs, torch.device("cpu"), Meter(_LARGEST))
     if (scope := scope_of(expected)) is None:

@@ -122,8 +122,9 @@ class _Builder:
 
         def mount(module: nn.Module) -> Mounted:
             with self._seeded(rng, f"the module {name} takes"):
-                state = weights.fresh_values(module, case.dtype)
-            trained = weights.trainable(module) if wanted else set()
+                state = weights.fresh_values(module, case.dtype, module.state_dict())
+            is_choice = not argument.is_tensor and self.description.settings.checks_gradient(name)
+            trained = weights.trainable(module) if wanted or (is_choice and not case.no_grad) else set()
             return Mounted(module, {key: place_densely(x, key in trained) for key, x in state.items()})
 
         tree = place_tensors(value, name, lambda dense: place(dense, layout, rng, wanted), mount)
@@ -137,11 +138,14 @@ class _Builder:
         with self._seeded(generator(case.seed, MODULES), "its modules take"):
             modules = weights.construct(construction, self._scope(construction.options))
             state = weights.shared_values(modules, None if construction.sets_dtypes else case.dtype)
-        trained = weights.trainable(modules.reference) if not case.no_grad else set()
-        placed = {
-            name: place_densely(x, name in trained and settings.checks_gradient(name))
-            for name, x in state.items()
-        }
+        weights.validate_names(modules, settings, self.made)
+        trained = set(filter(settings.checks_gradient, weights.trainable(modules.reference)))
+        if isinstance(modules.kernel, nn.Module) and (frozen := trained - weights.trainable(modules.kernel)):
+            raise DescriptionError(
+                f"{min(frozen)} requires a gradient in the reference's module, and not in the kernel's. "
+                "Make them agree, or leave it out of `grad`."
+            )
+        placed = {name: place_densely(x, name in trained and not case.no_grad) for name, x in state.items()}
         return {MODULES: modules, **weights.apart_from(placed, self.made)}
 
     def _filled(self, name: str, rng: np.random.Generator) -> torch.Tensor:

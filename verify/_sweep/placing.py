@@ -86,7 +86,9 @@ class Inputs:
 
     def scope(self, defaults: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """What the user's small functions may ask for by name."""
-        return {"dtype": self.case.dtype, **defaults, **self.case.sizes, **self.bind(tensors)}
+        weights = self.tensors.keys() - self.shown.keys()
+        arguments = {name: value for name, value in self.bind(tensors).items() if name not in weights}
+        return {"dtype": self.case.dtype, **defaults, **self.case.sizes, **arguments}
 
     def upstream(self, output: str, shape: tuple[int, ...], dtype: torch.dtype) -> Placed:
         """The upstream gradient of one output."""

@@ -1,13 +1,15 @@
 """The values that a module's tensors have in one case."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from kverify._describe.construction import Construction
+from kverify._describe.pair import validate_tensor_names
+from kverify._describe.settings import Settings
 from kverify._modules import Modules, state_of
 from kverify.errors import DescriptionError
 
@@ -54,7 +56,7 @@ def paired(kernel: nn.Module, reference: nn.Module) -> Modules:
 def shared_values(modules: Modules, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
     """The reference's values. Without a `dtype` to cast to, each takes the dtype that the kernel's has."""
     keys = modules.names("reference")
-    values = {keys[name]: x for name, x in fresh_values(modules.reference, dtype).items()}
+    values = {keys[name]: x for name, x in fresh_values(modules.reference, dtype, modules.shared).items()}
     if isinstance(modules.kernel, nn.Module):
         keys = modules.names("kernel")
         for name, own in _cast_state(modules.kernel, dtype).items():
@@ -62,14 +64,18 @@ def shared_values(modules: Modules, dtype: torch.dtype | None) -> dict[str, torc
     return values
 
 
-def fresh_values(module: nn.Module, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
-    """A parameter of all ones or zeros would hide a kernel that misreads it, so it gets noise."""
-    values = _cast_state(module, dtype)
-    for name, parameter in module.named_parameters():
-        x = values[name]
-        if x.is_floating_point() and x.numel() and bool((x == x.flatten()[0]).all()):
-            size = abs(float(x.flatten()[0])) or 1 / math.sqrt(math.prod(parameter.shape[1:]))
-            values[name] = (x + _SPREAD * size * torch.randn(x.shape)).to(x.dtype)
+def fresh_values(
+    module: nn.Module, dtype: torch.dtype | None, shared: Collection[str]
+) -> dict[str, torch.Tensor]:
+    """A weight or a statistic of all ones or zeros would hide a kernel that misreads it, so it gets noise."""
+    values, parameters = _cast_state(module, dtype), dict(module.named_parameters())
+    for name, x in values.items():
+        varies = name in parameters or (name in shared and x.numel() > 1)
+        if varies and x.is_floating_point() and x.numel() and bool((x == x.flatten()[0]).all()):
+            level, noise = abs(float(x.flatten()[0])), _SPREAD * torch.randn(x.shape)
+            if name not in parameters:
+                noise = noise.clamp(min=-0.9)  # a variance must stay positive
+            values[name] = (x + (level or 1 / math.sqrt(math.prod(x.shape[1:]))) * noise).to(x.dtype)
     return values
 
 
@@ -80,6 +86,12 @@ def _cast_state(module: nn.Module, dtype: torch.dtype | None) -> dict[str, torch
         name: x.detach().to("cpu", dtype if name in registered and x.is_floating_point() else None)
         for name, x in state_of(module).items()
     }
+
+
+def validate_names(modules: Modules, settings: Settings, arguments: Collection[str]) -> None:
+    """Only as far as a weight's first part, since the rest may differ from case to case."""
+    parts = [name for name in dir(modules.reference) if not hasattr(nn.Module, name) and name[0] != "_"]
+    validate_tensor_names(settings, [*arguments, *parts])
 
 
 def trainable(module: nn.Module) -> set[str]:
