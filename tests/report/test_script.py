@@ -209,3 +209,12 @@ def test_a_triton_kernel_through_the_command(cli, tmp_path, monkeypatch):
 
     assert status == done.returncode == 1
     assert "out is wrong in 1 of 5 elements, first at (4,): 0, expected" in done.stdout
+
+
+def test_a_case_with_nan_padding_gets_no_script(script_of):
+    source = """
+        padded = kv.Tensor("N", where=lambda N: torch.arange(N) < 3)
+        check = kv.check(torch.clone, torch.clone, {"x": padded})
+    """
+    with pytest.raises(UsageError, match="the NaN in this case's padding"):
+        script_of(source)
