@@ -5,6 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import kverify as kv
+from kverify._run.options import make_options
+from kverify._run.targets import find_check
+from kverify._sweep.case import Case
 
 
 def in_place(x, w):
@@ -191,3 +194,12 @@ def test_an_online_softmax_may_round_nearly_equal_weights_all_one_way():
     k[:, 0] = 0.0018  # so that every other weight is just under 1, and rounds up
     inputs = tuple(x.bfloat16() for x in (q, k, v))
     kv.assert_matches(kv.kernels.fmha, kv.references.fmha, inputs, {"causal": True}, precision="fused")
+
+
+def test_a_matmul_operand_near_underflow_may_round_up():
+    """One dS rounds up to fp16's smallest value, and meets a q near 300."""
+    sizes = {"B": 3, "Mq": 17, "H": 17, "K": 1, "Mkv": 13, "Kv": 2}
+    case = Case(torch.float16, sizes, values={"q": "shifted"}, options={"causal": 1, "scale": 1}, seed=70079)
+    entry = find_check("kverify/kernels/attention_backward.py::fmha_backward")
+    result = entry.run("float16", make_options(device="cpu", seed=0), case=case)
+    assert (result.status, result.cases) == ("passed", 1), result.message

@@ -100,6 +100,8 @@ class Noise:
         if to.underflow:
             spacing = self.alternating(to.underflow, to.underflow * to.leeway, x.ndim)
             spacing *= self.per_sample(self._spacings[start // 4 * 4 :][: self.samples], x.ndim)
+            if to.leeway > 1:  # or no sample could round a value near the smallest one up
+                spacing = torch.maximum(spacing, self.alternating(0, to.underflow, x.ndim))
             steps = scaled / spacing
             size = steps.abs()
             small = size < 2**to.bits
