@@ -140,11 +140,10 @@ def _prepare(
     }
     if isinstance(kernel, nn.Module) and isinstance(reference, nn.Module):
         modules = paired(kernel, reference)
-        state = {  # the kernel's values win
-            modules.names(role)[name]: x
-            for role in ROLES
-            for name, x in state_of(getattr(modules, role)).items()
-        }
+        state: dict[str, torch.Tensor] = {}
+        for role in ROLES:  # the kernel's values win
+            keys = modules.names(role)
+            state |= {keys[name]: x for name, x in state_of(getattr(modules, role)).items()}
         validate_names(modules, settings, arguments)
         weights = {
             name: _place(x, settings.checks_gradient(name))

@@ -55,6 +55,11 @@ class Description:
         ]
 
     @property
+    def dims(self) -> list[str]:
+        """With "...", if a shape has it."""
+        return [*self.domains, *[LEADING] * (self.leading is not None)]
+
+    @property
     def has_gradients(self) -> bool:
         return bool(self.differentiable or (self.pair.construction and self.settings.grad))
 
@@ -181,7 +186,7 @@ def _build_order(arguments: Mapping[str, Argument]) -> tuple[str, ...]:
 
 
 def _validate_examples(description: Description) -> None:
-    dims = [*description.domains, *[LEADING] * (description.leading is not None)]
+    dims = description.dims
     tensors = [name for name, argument in description.arguments.items() if argument.is_float]
     for title, example in description.settings.examples.items():
         for kind, names, known in (
@@ -206,7 +211,7 @@ def _validate_examples(description: Description) -> None:
 
 
 def _validate_independent(description: Description) -> None:
-    dims = [*description.domains, *[LEADING] * (description.leading is not None)]
+    dims = description.dims
     for dim in description.settings.independent:
         if dim not in dims:
             raise DescriptionError(f"in the setting independent: {unknown('dim', dim, dims)}")

@@ -15,7 +15,7 @@ from kverify._findings import Finding, Kind, raised_at
 from kverify._names import SAVED
 from kverify._oracle.evaluate import call_manual_backward
 from kverify._poison import is_poison, poisoned_allocations
-from kverify._sweep.inputs import Inputs, Placed
+from kverify._sweep.placing import Inputs, Placed
 from kverify._trees import named_outputs
 from kverify._triton import Launches, watch
 from kverify.errors import CompileError, DescriptionError, KernelFault, MemoryFault, UnsupportedError

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kverify._sweep.inputs import Placed
+from kverify._sweep.placing import Placed
 
 _MARGIN = 1024  # elements on each side; a multiple of 256 bytes, so alignment is that of a new tensor
 _FAR = 2**31

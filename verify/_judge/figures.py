@@ -1,12 +1,14 @@
 """The error figures of one tensor in one case."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import fields
 
 import torch
 
 from kverify._dtypes import ulp
 from kverify._judge.scores import Score, norm
-from kverify._report.results import RELATIVE_FLOOR, ULP_EDGES, Figures
+from kverify._report.results import RELATIVE_FLOOR, ULP_EDGES, Figures, severity
 
 _RANKED = 2**17  # elements, about, from which the percentiles are taken. Ranking is slow on a GPU.
 
@@ -51,3 +53,12 @@ def ulp_histogram(ulps: torch.Tensor) -> tuple[int, ...]:
     """Always of one length, so that those of slices and of cases add up."""
     bins = torch.bucketize(ulps, ulps.new_tensor(ULP_EDGES), out_int32=True)
     return tuple(torch.bincount(bins, minlength=len(ULP_EDGES) + 1).tolist())
+
+
+def worst_of(figures: Sequence[Figures]) -> Figures:
+    """Over cases or slices. The tolerance is the one that goes with the worst `norm_rel`."""
+    numbers = [item.name for item in fields(Figures) if item.type is float]
+    worst = {name: max((getattr(each, name) for each in figures), key=severity) for name in numbers}
+    worst["tolerance"] = max(figures, key=lambda each: severity(each.norm_rel)).tolerance
+    counts = [sum(column) for column in zip(*(each.ulp_histogram for each in figures), strict=True)]
+    return Figures(**worst, ulp_histogram=counts)

@@ -1,13 +1,14 @@
 """Judges one call of the kernel against the oracle's slices, in turn."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from kverify._execute.execute import Gradients, Observed
 from kverify._findings import Finding
+from kverify._judge.figures import worst_of
 from kverify._judge.scope import fits, scope_of
 from kverify._judge.structure import tensor_findings
 from kverify._judge.values import FIRST_OF_MANY, Judged, model_for
@@ -15,7 +16,6 @@ from kverify._judge.verdict import judge, judge_gradients, judge_repeat
 from kverify._names import LEVELS
 from kverify._oracle.slices import Slices, Summed, Window
 from kverify._oracle.upstream import masks_of
-from kverify._report.results import Figures, severity
 
 
 def judge_slices(
@@ -45,7 +45,7 @@ def judge_slices(
         if findings:
             return judged, [_located(finding, window) for finding in findings]
         not_fused |= {name for name, part in tensors.items() if part.level not in LEVELS[:2]}
-        if not_fused and slices.inputs.has_weights:
+        if not_fused and slices.inputs.weights:
             not_fused = set(slices.owed)
         summed.add(window, expected, models, FIRST_OF_MANY)
     if not whole or observed.gradients is None or not all(_is_held(summed, name) for name in shared):
@@ -107,16 +107,8 @@ def _merged(earlier: Judged | None, later: Judged) -> Judged:
     """Each figure is the worst over the slices, as it is over the cases."""
     if earlier is None:
         return later
-    both = (earlier.figures, later.figures)
-    worst: dict[str, Any] = {
-        item.name: max((getattr(each, item.name) for each in both), key=severity)
-        for item in fields(Figures)
-        if item.type is float
-    }
-    worst["tolerance"] = max(both, key=lambda each: severity(each.norm_rel)).tolerance
-    counts = tuple(map(sum, zip(*(each.ulp_histogram for each in both), strict=True)))
     looser = (
         later if later.finding or LEVELS[:1] == (earlier.level,) or later.level == LEVELS[-1] else earlier
     )
-    figures = replace(later.figures, **worst, ulp_histogram=counts)
+    figures = worst_of([earlier.figures, later.figures])
     return replace(looser, figures=figures, has_power=earlier.has_power or later.has_power)

@@ -159,7 +159,7 @@ class TensorJudge:
         # In fp32 the levels are one, but a narrower inner dtype is never fused.
         if model == self._model("eager"):
             return model.constants is None
-        is_dear = self.expected.is_costly or self.expected.inputs.has_weights
+        is_dear = self.expected.is_costly or self.expected.inputs.weights
         for count, acquits in self._stages():
             used = self._score(model, count).used
             if used <= acquits or used > _CLEARLY_NOT or is_dear:

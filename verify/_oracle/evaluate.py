@@ -10,7 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from kverify._describe.calls import call_by_name, read_gradients
 from kverify._describe.pair import Pair
 from kverify._oracle.lifting import Lift, in_float64
-from kverify._sweep.inputs import Inputs
+from kverify._sweep.placing import Inputs
 from kverify._trees import named_outputs, with_leaves
 from kverify.errors import KverifyError, OracleError
 

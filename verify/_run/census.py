@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from kverify._names import UPSTREAM
 from kverify._run.summing import sizes_of
-from kverify._sweep.inputs import Inputs, Placed
 from kverify._sweep.layouts import CONTIGUOUS, dense_strides
+from kverify._sweep.placing import Inputs, Placed
 from kverify._sweep.values import NORMAL
 
 

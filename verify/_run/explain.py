@@ -7,8 +7,8 @@ from kverify._report.words import some
 from kverify._run.diagnosis import Diagnosis, diagnose, pattern_lines, symptoms_in
 from kverify._run.remedies import spoken
 from kverify._run.trial import Verdict
-from kverify._sweep.inputs import Inputs, Placed
 from kverify._sweep.layouts import dense_strides
+from kverify._sweep.placing import Inputs, Placed
 from kverify.errors import DescriptionError, OracleError, UnsupportedError
 
 _PATTERNS = {

@@ -8,7 +8,7 @@ from kverify._describe.specs import KnownFault
 from kverify._execute.guards import Guarded
 from kverify._findings import Finding
 from kverify._names import covers
-from kverify._sweep.inputs import Inputs
+from kverify._sweep.placing import Inputs
 from kverify.errors import DescriptionError
 
 

@@ -18,7 +18,7 @@ from kverify._run.pictures import Pictures
 from kverify._run.tally import Tally
 from kverify._run.trial import Verdict
 from kverify._sweep.case import Outcome
-from kverify._sweep.inputs import Inputs
+from kverify._sweep.placing import Inputs
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from kverify._describe.signatures import BY_NAME, parameters
 from kverify._judge.grids import picture
 from kverify._report.results import Grid
 from kverify._run.explain import describe_case
-from kverify._sweep.inputs import Inputs
+from kverify._sweep.placing import Inputs
 
 _MAX_ELEMENTS = 2**26
 

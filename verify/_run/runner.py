@@ -13,9 +13,10 @@ from kverify._run.ledger import Ledger, Sighting
 from kverify._run.options import Options, choose_device
 from kverify._run.trial import run_trial
 from kverify._sweep.case import Case, Outcome, encode
-from kverify._sweep.inputs import Inputs, build_inputs
+from kverify._sweep.inputs import build_inputs
 from kverify._sweep.layouts import EXPANDED
 from kverify._sweep.memory import Memory
+from kverify._sweep.placing import Inputs
 from kverify._sweep.profiles import PROFILES, Budget
 from kverify._sweep.space import Space
 from kverify._sweep.sweep import Sweep

@@ -4,33 +4,29 @@ import math
 import statistics
 import zlib
 from collections.abc import Sequence
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
+from kverify._judge.figures import worst_of
 from kverify._judge.values import Judged
 from kverify._names import LEADING, LEVELS, OWN_JUDGE
 from kverify._report.results import Figures, TensorResult, severity
 from kverify._sweep.case import Case, encode
 
-_LOOSENESS = [*LEVELS, "own judge", "by hand", OWN_JUDGE, None]
+_LOOSENESS = [*LEVELS, OWN_JUDGE, "by hand", None]
 _PROBES = 48
 _STEADY = (256, 32, 0)  # elements: the more of them, the less a norm-relative error depends on the seed
 
 
 def summed(name: str, cases: Sequence[Case], judged: Sequence[Judged]) -> TensorResult:
     figures = [j.figures for j in judged]
-    numbers = [item.name for item in fields(Figures) if item.type is float]
-    worst: dict[str, Any] = {key: max((getattr(f, key) for f in figures), key=severity) for key in numbers}
-    worst["tolerance"] = max(figures, key=lambda f: severity(f.norm_rel)).tolerance
     return TensorResult(
-        **worst,
+        **vars(worst_of(figures)),
         name=name,
         cases=len(judged),
         median_norm_rel=_median(figures, "norm_rel"),
         median_tolerance=_median(figures, "tolerance"),
         precision=max((j.level for j in judged), key=_LOOSENESS.index),
         bound=max((j.bound for j in judged), key=_LOOSENESS.index),
-        ulp_histogram=[sum(counts) for counts in zip(*(f.ulp_histogram for f in figures), strict=True)],
         by_size=_by_size(cases, figures),
         probes=_probes(cases, figures),
     )

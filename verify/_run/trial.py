@@ -17,8 +17,8 @@ from kverify._judge.verdict import judge
 from kverify._oracle.expected import PASS_BYTES, Expected
 from kverify._oracle.slices import Slices, cuttable
 from kverify._sweep.case import Outcome
-from kverify._sweep.inputs import Inputs, Placed
 from kverify._sweep.limits import Meter, OverBudget, OverMemory, memory_of, too_large
+from kverify._sweep.placing import Inputs, Placed
 from kverify._sweep.profiles import Budget
 from kverify._triton import Launches
 from kverify.errors import OracleError
@@ -98,7 +98,7 @@ def _hold_against(expected: Expected, device: str, not_fused: Collection[str]) -
     upstream = expected.upstream if scope.gradients else {}
     written = [name for name in expected.outputs if name not in expected.returned]
     observed = execute(expected.pair, expected.inputs, upstream, written, device)
-    if not_fused and expected.inputs.has_weights:  # one of so many would nearly always keep the search going
+    if not_fused and expected.inputs.weights:  # one of so many would nearly always keep the search going
         not_fused = owed
     tensors, findings = judge(observed, expected, scope.ignored, not_fused)
     return _verdict(observed, tensors, findings, owed, upstream)

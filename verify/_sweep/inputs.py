@@ -30,8 +30,6 @@ from kverify._sweep.profiles import Budget
 from kverify._trees import leaves, map_leaves
 from kverify.errors import DescriptionError
 
-__all__ = ["Inputs", "Placed", "argument_shapes", "build_inputs"]
-
 _CPU = torch.device("cpu")
 _NARROW = "Narrow `dims`, or make the example smaller."
 _BYTES_TO_FILL = 32  # for each element of the row that is being filled: a few float64 copies

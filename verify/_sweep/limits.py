@@ -4,6 +4,7 @@ import math
 import os
 import weakref
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     return []
 
 
+@cache
 def memory_of(device: torch.device) -> int:
     """In bytes. A container's limit counts."""
     if device.type == "cuda":

@@ -62,20 +62,21 @@ class Inputs:
     def buffers(self) -> dict[str, Blank]:
         return {name: item for name, item in self.arguments.items() if isinstance(item, Blank)}
 
+    @cached_property
+    def weights(self) -> set[str]:
+        """Those of `tensors` that a module holds."""
+        modules = self.arguments.get(MODULES)
+        names = {key for role in ROLES for key in modules.names(role).values()} if modules else set()
+        for name, tree in self.arguments.items():
+            for path, leaf in leaves(tree, name, into_modules=False).items():
+                names |= {f"{path}.{key}" for key in leaf.state} if isinstance(leaf, Mounted) else set()
+        return names
+
     @property
     def shown(self) -> dict[str, Placed]:
         """The tensors that tell one case from another: buffers too, but no module's weights."""
-        modules = self.arguments.get(MODULES)
-        weights = {key for role in ROLES for key in modules.names(role).values()} if modules else set()
-        for name, tree in self.arguments.items():
-            for path, leaf in leaves(tree, name, into_modules=False).items():
-                weights |= {f"{path}.{key}" for key in leaf.state} if isinstance(leaf, Mounted) else set()
-        own = {name: placed for name, placed in self.tensors.items() if name not in weights}
+        own = {name: placed for name, placed in self.tensors.items() if name not in self.weights}
         return own | {name: blank.placed for name, blank in self.buffers.items()}
-
-    @cached_property
-    def has_weights(self) -> bool:
-        return bool(self.tensors.keys() - self.shown.keys())
 
     def bind(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """The arguments, with `tensors` in the places of the `Placed`."""
@@ -86,8 +87,7 @@ class Inputs:
 
     def scope(self, defaults: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """What the user's small functions may ask for by name."""
-        weights = self.tensors.keys() - self.shown.keys()
-        arguments = {name: value for name, value in self.bind(tensors).items() if name not in weights}
+        arguments = {name: value for name, value in self.bind(tensors).items() if name not in self.weights}
         return {"dtype": self.case.dtype, **defaults, **self.case.sizes, **arguments}
 
     def upstream(self, output: str, shape: tuple[int, ...], dtype: torch.dtype) -> Placed:
