@@ -3,13 +3,14 @@
 import linecache
 import os
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 Kind = Literal["values", "structure", "gradient", "overwritten", "memory", "compile", "crash", "weak"]
+HISTORY = "other calls"  # the label of a detail that says how a result depends on those
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Finding:
     def ends_sweep(self) -> bool:
         """An undeclared write or a missing gradient must not hide wrong values."""
         return self.kind not in ("overwritten", "gradient")
+
+    def adding(self, label: str, text: str) -> "Finding":
+        return replace(self, details=(*self.details, (label, text)))
 
 
 @cache
@@ -51,7 +55,12 @@ def raised_at(error: BaseException) -> str | None:
     return source_line(frames[-1].filename, frames[-1].lineno or 0) if frames else None
 
 
-def source_line(filename: str, number: int) -> str:
+def shown_path(filename: str) -> Path:
     path = Path(filename)
-    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return f"{shown}:{number}: {linecache.getline(filename, number).strip()}".removesuffix(": ")
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def source_line(filename: str, number: int) -> str:
+    return f"{shown_path(filename)}:{number}: {linecache.getline(filename, number).strip()}".removesuffix(
+        ": "
+    )

@@ -18,22 +18,29 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 class Guarded:
     def __init__(self, placed: Placed, device: str, dtype: torch.dtype | None = None) -> None:
-        values, strides = placed.values.to(device, dtype), placed.geometry.strides
-        if placed.padding is not None:
-            values = values.masked_fill(placed.padding.to(device), torch.nan)
+        values, strides = placed.values, placed.geometry.strides
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(values.shape, strides, strict=True))
         # An offset that wraps around in 32 bits must land in the buffer too, or it ruins the CUDA context.
         self._is_far = span > _FAR
         start = (_FAR if self._is_far else _MARGIN) + placed.geometry.offset
-        filler = torch.nan if values.is_floating_point() else 0
-        self._buffer = torch.full((start + span + _MARGIN,), filler, dtype=values.dtype, device=device)
+        self._buffer = torch.empty(start + span + _MARGIN, dtype=dtype or values.dtype, device=device)
         self._geometry = (values.shape, strides, start)
+        self.tensor = self._buffer.new_empty(0)
+        self.fill(placed)
+
+    def fill(self, placed: Placed) -> None:
+        """It stays the same object at the same address, and autograd's version counter sees the write."""
+        values = placed.values.to(self._buffer.device, self._buffer.dtype)
+        if placed.padding is not None:
+            values = values.masked_fill(placed.padding.to(values.device), torch.nan)
+        shape, strides, start = self._geometry
+        self._buffer.fill_(torch.nan if values.is_floating_point() else 0)
         stored = tuple(slice(None) if stride else slice(1) for stride in strides)
         self._inside(self._buffer)[stored].copy_(values[stored])
         self._values = values
         self._before = None if self._is_far else self._buffer.clone()
         # Not a view as far as autograd knows, like most tensors that a kernel gets.
-        self.tensor = values.new_empty(0).set_(self._buffer.untyped_storage(), start, values.shape, strides)
+        self.tensor.detach_().set_(self._buffer.untyped_storage(), start, shape, strides)
 
     def _inside(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.as_strided(*self._geometry)

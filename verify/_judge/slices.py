@@ -98,9 +98,7 @@ def _cut(observed: Observed, slices: Slices, window: Window, shared: Collection[
 
 def _located(finding: Finding, window: Window) -> Finding:
     place = ", ".join(f"{dim} {part.start} to {part.stop - 1}" for dim, part in window.items())
-    return replace(
-        finding, details=(*finding.details, ("in the slice", f"{place}; indices count from there"))
-    )
+    return finding.adding("in the slice", f"{place}; indices count from there")
 
 
 def _merged(earlier: Judged | None, later: Judged) -> Judged:

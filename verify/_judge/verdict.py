@@ -7,12 +7,14 @@ import torch
 
 from kverify._execute.execute import Observed
 from kverify._execute.guards import bits
-from kverify._findings import Finding
+from kverify._findings import HISTORY, Finding
 from kverify._judge.kinks import one_sided_gradients
 from kverify._judge.structure import output_findings, tensor_findings
 from kverify._judge.values import Judged, TensorJudge
 from kverify._names import SAVED
 from kverify._oracle.expected import Expectation, Expected
+
+_STALE = "the call before gave the very same result for other values, as a cache or a constant would"
 
 
 def judge(
@@ -34,6 +36,7 @@ def judge(
         gradients, findings = judge_gradients(observed.gradients, expected, ignored, not_fused)
         judged |= gradients
     findings = [result.finding for result in judged.values() if result.finding] + findings
+    findings = [each.adding(HISTORY, _STALE) if each.tensor in observed.stale else each for each in findings]
     if not findings and observed.gradients is not None and observed.repeated is not None:
         findings = judge_repeat(observed.gradients, observed.repeated, expected, ignored)
     return judged, findings

@@ -52,6 +52,7 @@ def _levels(inputs: Inputs, upstream: Mapping[str, Placed]) -> Iterator[tuple[st
         "some gradients not asked for": case.frozen,
         "some outputs unused": case.unused,
         "tuning trials first": case.first_call,
+        "after other calls": case.earlier_calls or case.interleaved,
         f"example {case.example!r}": case.example,
     }
     yield from (("modes", "call", mode) for mode, holds in modes.items() if holds)

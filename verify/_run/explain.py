@@ -56,6 +56,9 @@ def describe_case(inputs: Inputs, upstream: dict[str, Placed]) -> str:
     parts += [f"no gradient asked of {some(case.frozen)}"] * bool(case.frozen)
     parts += [f"no upstream gradient for {', '.join(case.unused)}"] * bool(case.unused)
     parts += ["under no_grad"] * case.no_grad + ["the first call, which tunes"] * case.first_call
+    calls = "a call" if case.earlier_calls == 1 else f"{case.earlier_calls} calls"
+    parts += [f"after {calls} with other values in the same tensors"] * bool(case.earlier_calls)
+    parts += ["with another call between forward and backward"] * case.interleaved
     parts += [f"the example {case.example!r}"] * bool(case.example)
     return "; ".join(parts)
 

@@ -10,6 +10,7 @@ from kverify._judge.symptoms import Symptoms
 from kverify._report.results import Problem
 from kverify._run import explain
 from kverify._run.diagnosis import Diagnosis, diagnose, roomier, symptoms_in
+from kverify._run.history import has_history, with_history
 from kverify._run.known import excuse
 from kverify._run.ledger import Ledger, Sighting
 from kverify._run.remedies import ENLARGED, looser_remedies, plainer_remedies, reseeded, size_remedies
@@ -56,7 +57,7 @@ class Inquiry:
             return again is not None
 
         shrink(self.space, first.inputs.case, fails)
-        return smallest
+        return with_history(smallest, self.ledger.tally, lambda case: self._recurrence(first, case))
 
     def _recurrence(self, first: Sighting, case: Case, budget: Budget | None = None) -> Sighting | None:
         """The same finding, in another case."""
@@ -74,14 +75,14 @@ class Inquiry:
         finding, case = sighting.finding, sighting.inputs.case
 
         def passes(other: Case = case, pair: Pair | None = None) -> bool | None:
-            return self._passes(sighting, other, pair)
+            return None if has_history(finding) else self._passes(sighting, other, pair)
 
         remedies = [
             *looser_remedies(self.ledger.pair, sighting.verdict, finding, lambda pair: passes(pair=pair)),
             *plainer_remedies(self.space, case, passes),
         ]
         # Where another change is enough, a round size that also passes is mostly an accident of strides.
-        if not remedies and not case.example:
+        if not remedies and not case.example and not has_history(finding):
             remedies = size_remedies(
                 self.space, case, lambda other: self._passes(sighting, other, None, ENLARGED)
             )

@@ -44,6 +44,7 @@ def plainer_remedies(space: Space, case: Case, passes: Passes) -> Iterator[str]:
                     "unused": "every output is used",
                     "no_grad": "gradients are on",
                     "first_call": "no tuning trials run first",
+                    "interleaved": "no other call comes before the backward pass",
                     "config": "the first autotune config is used",
                 }[field]
 

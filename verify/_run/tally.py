@@ -18,6 +18,7 @@ _NOT_COMPARED = {
     Outcome.CRASHED: "crashed",
 }
 _MOSTLY_LOOSE = 0.5
+_FEW = 0.1  # of the cases: a wrapper may well answer the trivial ones itself
 
 
 class Tally:
@@ -28,7 +29,7 @@ class Tally:
         self.not_fused: set[str] = set()
         self.refusals: Counter[str] = Counter()
         self.warnings: dict[str, None] = {}
-        self.launches = 0
+        self.without_triton = 0  # compared cases
         self.coverage = Coverage()
 
     def add(self, case: Case, verdict: Verdict) -> None:
@@ -43,7 +44,7 @@ class Tally:
         if verdict.refusal is not None:
             self.refusals[verdict.refusal] += 1
         if verdict.launches is not None:
-            self.launches += verdict.launches.count
+            self.without_triton += verdict.outcome is Outcome.COMPARED and not verdict.launches.count
             self.coverage = self.coverage.merge(verdict.launches.coverage)
             self.warnings |= dict.fromkeys(verdict.launches.warnings)
 
@@ -63,8 +64,9 @@ class Tally:
 
     def notes(self) -> list[str]:
         notes = [f"warning: {warning}" for warning in list(self.warnings)[:5]]
-        if self.compared and not self.launches:
-            notes.append("the kernel launched no Triton code")
+        if self.without_triton > _FEW * self.compared:
+            part = f" in {self.without_triton} of {self.compared} cases"
+            notes.append("the kernel launched no Triton code" + part * (self.without_triton < self.compared))
         notes += [f"refused with: {message}" for message, _ in self.refusals.most_common(1)]
         for name, judged in self.judged.items():
             if judged and (share := statistics.median(j.figures.loose_share for j in judged)) > _MOSTLY_LOOSE:

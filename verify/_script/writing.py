@@ -62,6 +62,8 @@ def _script(description: Description, origin: Origin, case: Case, message: str) 
     pair, settings = description.pair, description.settings
     if pair.construction is not None or settings.kernel_backward is not None:
         raise UsageError("no script is written: one cannot hold a pair of modules, or a kernel_backward.")
+    if case.earlier_calls or case.interleaved:
+        raise UsageError("no script is written: one holds a single call, and this case makes several.")
     source = source_of(pair.kernel.function, origin)
     inputs = build_inputs(description, case, _LARGEST)
     if sum(placed.values.numel() for placed in inputs.tensors.values()) > _LARGEST.elements:

@@ -32,6 +32,8 @@ class Case:
     config: int = 0  # the autotune config that is forced
     first_call: bool = False  # whether tuning trials run
     compiled: bool = False  # whether its kernels are also compiled for the GPU targets
+    earlier_calls: int = 0  # made first on the same tensors, with other values in them
+    interleaved: bool = False  # whether a call on other tensors comes between forward and backward
     example: str = ""
     seed: int = 0
 
@@ -62,6 +64,8 @@ def encode(case: Case) -> str:
         "config": case.config,
         "first_call": int(case.first_call),
         "compiled": int(case.compiled),
+        "earlier_calls": case.earlier_calls,
+        "interleaved": int(case.interleaved),
         "example": _escape(case.example),
     }
     words = [_VERSION, dtype_name(case.dtype)]
@@ -105,9 +109,9 @@ def _read_field(fields: dict[str, Any], key: str, value: str) -> None:
             fields[_MAPS[prefix]][unquote(name)] = value
         case ["dim" | "option" as prefix, name]:
             fields[_MAPS[prefix]][unquote(name)] = _count(value)
-        case ["seed" | "config"]:
+        case ["seed" | "config" | "earlier_calls"]:
             fields[key] = _count(value)
-        case ["no_grad" | "first_call" | "compiled"]:
+        case ["no_grad" | "first_call" | "compiled" | "interleaved"]:
             fields[key] = bool(_count(value))
         case ["leading"]:
             fields[key] = tuple(map(_count, value.split("x")))

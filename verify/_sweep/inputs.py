@@ -33,6 +33,7 @@ from kverify.errors import DescriptionError
 _CPU = torch.device("cpu")
 _NARROW = "Narrow `dims`, or make the example smaller."
 _BYTES_TO_FILL = 32  # for each element of the row that is being filled: a few float64 copies
+_APART = 5003  # between the seeds of a case and of its other calls
 _COPIES = 3  # the values, those that the kernel gets, and those to compare them with afterwards
 
 
@@ -70,7 +71,21 @@ def build_inputs(description: Description, case: Case, budget: Budget | None = N
     shapes = {name: argument.shape for name, argument in description.arguments.items() if argument.shape}
     ranks = {name: len(builder.shapes[name]) for name in shapes if isinstance(made[name], Placed | Chosen)}
     axes = {dim: axes_of(dim, shapes, ranks) for dim in description.settings.independent}
-    return Inputs(case, arguments, kept, builder.example.scales.get(UPSTREAM, 1.0), axes)
+    inputs = Inputs(case, arguments, kept, builder.example.scales.get(UPSTREAM, 1.0), axes)
+    if case.earlier_calls or case.interleaved:
+        alone = replace(case, earlier_calls=0, interleaved=False, seed=case.seed + _APART)
+        return replace(inputs, others=_other_floats(inputs, build_inputs(description, alone, budget)))
+    return inputs
+
+
+def _other_floats(inputs: Inputs, other: Inputs) -> dict[str, Placed]:
+    """Indices, lengths and a module's weights stay: libraries rightly keep what they derive from those."""
+    found = {}
+    for name, own in inputs.tensors.items():
+        values = other.tensors.get(name, own).values
+        if values.is_floating_point() and values.shape == own.values.shape and name not in inputs.weights:
+            found[name] = replace(own, values=values)
+    return found
 
 
 def _has_floats(tree: Any) -> bool:

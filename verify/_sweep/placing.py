@@ -44,6 +44,7 @@ class Inputs:
     differentiable: tuple[str, ...]  # the arguments that a manual backward returns gradients for
     upstream_scale: float = 1.0
     axes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by independent dim, then by tensor
+    others: Mapping[str, Placed] = field(default_factory=dict)  # what differs in the case's other calls
     tensors: dict[str, Placed] = field(init=False)
 
     def __post_init__(self) -> None:

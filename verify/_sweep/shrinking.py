@@ -74,6 +74,7 @@ def plainer_cases(space: Space, case: Case) -> Iterator[tuple[tuple[str, str], C
     for name in case.options:
         yield ("options", name), replace(case, options=_without(case.options, name))
     plain: dict[str, Any] = {"frozen": (), "unused": (), "no_grad": False, "first_call": False, "config": 0}
+    plain |= {"interleaved": False}
     for field, value in plain.items():
         if getattr(case, field) != value:
             yield (field, ""), replace(case, **{field: value})

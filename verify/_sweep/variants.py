@@ -1,6 +1,7 @@
 """Cases that were compared, run again in another way. Starting from those avoids the kernel's refusals."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,6 +9,8 @@ from kverify._names import LEADING
 from kverify._sweep.case import Case
 from kverify._sweep.layouts import FAR
 from kverify._sweep.space import Space
+
+_WARM_UP = 12  # calls at one shape, after which a wrapper may take another path
 
 
 @dataclass
@@ -31,6 +34,12 @@ def variants(
     for _ in range((profile.variants + 1) // 2):
         cases += [replace(next(turn), frozen=names) for names in _omissions(space.description.differentiable)]
         cases += [replace(next(turn), unused=names) for names in _omissions(outputs)]
+    cases += [replace(next(turn), earlier_calls=1, no_grad=no_grad) for no_grad in (False, True)]
+    if outputs and space.description.settings.kernel_backward is None:
+        cases.append(replace(next(turn), interleaved=True))
+    if profile.pairs:
+        cheapest = min(telling, key=lambda case: math.prod([*case.sizes.values(), *case.leading]))
+        cases.append(replace(cheapest, earlier_calls=_WARM_UP))
     for group in tuned:
         # Each config meets a ragged case and, with pairs, one that is large enough for several of its blocks.
         ragged = itertools.cycle(sorted(group.cases, key=_dullness)[: 4 * profile.variants])
@@ -47,6 +56,14 @@ def variants(
             if "padded" in each
         ]
     return cases
+
+
+def by_promise(space: Space, compared: Sequence[Case]) -> list[int]:
+    """The cases' numbers, with those first that are likeliest to show a fault."""
+    if not compared:
+        return []
+    first = [min(compared, key=_dullness), *_largest(space, compared)]
+    return list(dict.fromkeys([*map(compared.index, first), *range(len(compared))]))
 
 
 def _dullness(case: Case) -> tuple[int, ...]:
