@@ -100,6 +100,7 @@ class Check:
         options: Options,
         progress: Progress | None = None,
         case: Case | None = None,
+        make_runner: Callable[..., Runner] = Runner,
     ) -> CheckResult:
         """The sweep in one dtype, or just `case`."""
         description, blank = self._description, CheckResult(name, dtype, "error")
@@ -108,7 +109,7 @@ class Check:
         if description.settings.skip is not None and case is None:
             return replace(blank, status="skipped", notes=[f"skipped: {description.settings.skip}"])
         try:
-            runner = Runner(name, description, getattr(torch, dtype), options, progress)
+            runner = make_runner(name, description, getattr(torch, dtype), options, progress)
             if case is None:
                 return runner.run()
             validate_case(description, case)

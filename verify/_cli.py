@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from kverify._run.project import read_settings, targets_of
 from kverify.errors import UsageError
 
 _TARGET_HELP = "a file, a folder or a module; default: `targets` under [tool.kverify] in pyproject.toml"
+_KEYWORDS_HELP = "only the checks whose name and dtype match, as in pytest"
 
 
 def _keywords(text: str) -> str:
@@ -33,6 +34,13 @@ def _keywords(text: str) -> str:
             f"cannot read {text!r}: {error}. Join parts of names with and, or and not."
         ) from None
     return text
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := float(text)) <= 1:
+            return share
+    raise argparse.ArgumentTypeError(f"give a number from 0 to 1, as in 0.9, not {text!r}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,9 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(command=_run)
     run.add_argument("targets", nargs="*", metavar="TARGET", help=_TARGET_HELP)
     add_flags(run.add_argument)
-    run.add_argument(
-        "-k", type=_keywords, metavar="EXPR", help="only the checks whose name and dtype match, as in pytest"
-    )
+    run.add_argument("-k", type=_keywords, metavar="EXPR", help=_KEYWORDS_HELP)
     spread = run.add_mutually_exclusive_group()
     spread.add_argument(
         "-n",
@@ -85,6 +91,20 @@ def _parser() -> argparse.ArgumentParser:
     new.set_defaults(command=_new)
     new.add_argument("name", metavar="NAME", help="the kernel's name; the file is NAME.py")
 
+    mutate = commands.add_parser("mutate", help="plant faults in the kernels, and list those that survive")
+    mutate.set_defaults(command=_mutate)
+    mutate.add_argument("targets", nargs="*", metavar="TARGET", help=_TARGET_HELP)
+    add_flags(mutate.add_argument, only=("profile", "dtype", "device", "seed", "timeout"))
+    mutate.add_argument("-k", type=_keywords, metavar="EXPR", help=_KEYWORDS_HELP)
+    mutate.add_argument("-n", type=read_workers, metavar="WORKERS", help="processes; default: 'auto'")
+    mutate.add_argument(
+        "--min-score",
+        type=_share,
+        default=0,
+        metavar="SHARE",
+        help="exit with status 1 if a smaller share is caught, as in 0.9",
+    )
+
     report_commands.register(commands)
     return parser
 
@@ -111,15 +131,30 @@ def _settings() -> dict[str, Any]:
     return read_settings(Path.cwd())
 
 
+def _chosen(given: argparse.Namespace) -> dict[str, Any]:
+    """What the command line says, under the keys of [tool.kverify]."""
+    chosen = given_flags(given)
+    if given.targets:
+        chosen["targets"] = given.targets
+    if given.n or getattr(given, "tx", None):
+        chosen["workers"] = given.n
+    return chosen
+
+
+def _mutate(given: argparse.Namespace) -> int:
+    from kverify._mutate.command import mutate
+    from kverify._run.plan import make_plan
+
+    settings = {"seed": 0} | {key: value for key, value in _settings().items() if key != "report"}
+    targets_of(settings | _chosen(given))
+    return mutate(make_plan(settings, _chosen(given)), given.k, given.min_score)
+
+
 def _run(given: argparse.Namespace) -> int:
     from kverify._run.plan import make_plan
     from kverify._run.session import run_matrix
 
-    settings, chosen = _settings(), given_flags(given)
-    if given.targets:
-        chosen["targets"] = given.targets
-    if given.n or given.tx:
-        chosen["workers"] = given.n
+    settings, chosen = _settings(), _chosen(given)
     targets_of(settings | chosen)
     recorder = run_matrix(make_plan(settings, chosen), given.k, given.tx)
     report = recorder.report()

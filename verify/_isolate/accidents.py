@@ -21,6 +21,7 @@ class Step:
     case: str | None = None  # its replay string
     described: str | None = None
     replay: str | None = None
+    limit: float = 0.0  # the seconds that it may take, if it has a limit of its own
 
 
 Listener = Callable[[Step], None]

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import pkgutil
 import re
 import signal
 import sys
@@ -61,6 +62,9 @@ def _carry_out(job: Job, tell: Tell) -> Answer:
     case = None if job.case is None else decode(job.case)
     for conftest in job.conftests:
         list(load(Path(conftest)))
+    if job.errand is not None:
+        errand: Callable[..., Answer] = pkgutil.resolve_name(job.errand.function)
+        return errand(job, _entries(job.targets), tell, *job.errand.arguments)
     if job.name is None:
         entries = _entries(job.targets).values()
         choose_device(job.options.device)

@@ -2,9 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from kverify._report.results import CheckResult
 from kverify._run.options import Options
+
+
+@dataclass(frozen=True)
+class Errand:
+    """Another command's work. The function gets the job, the targets' entries, a listener and `arguments`."""
+
+    function: str  # as module:name, so that only the child need import it
+    arguments: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,7 @@ class Job:
     case: str | None = None  # to replay
     conftests: tuple[str, ...] = ()  # files to import first
     fatal: Mapping[str, str] = field(default_factory=dict)  # modules not to import again, and why
+    errand: Errand | None = None  # to do instead
 
 
 @dataclass(frozen=True)
@@ -43,3 +53,5 @@ class Answer:
     result: CheckResult | None = None
     refusal: str | None = None  # the message of a UsageError
     is_spoilt: bool = False  # whether a further check in this process could go wrong for it
+    has_hung: bool = False
+    found: Any = None  # by an errand

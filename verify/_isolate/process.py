@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -57,11 +58,11 @@ class Process:
         with suppress(OSError):  # `receive` finds out that it is gone
             self._pipe.send(message)
 
-    def receive(self, limit: float) -> object:
+    def receive(self, limit: float, stopped: threading.Event) -> object:
         """The wait is counted in ticks, since the clock runs on while a shell has the job suspended."""
         waited = 0.0
         try:
-            while not self._pipe.poll(_TICK):
+            while not stopped.is_set() and not self._pipe.poll(_TICK):
                 waited += _TICK
                 if self.code is not None and not self._pipe.poll():  # a process of its own holds the pipe
                     raise EOFError
@@ -69,6 +70,8 @@ class Process:
                     self._popen.send_signal(signal.SIGTERM)  # on which it writes its stack
                     self._wait(_GRACE)
                     raise Silent
+            if stopped.is_set():
+                raise KeyboardInterrupt
             return self._pipe.recv()
         except (EOFError, OSError):
             self._wait(_GRACE)

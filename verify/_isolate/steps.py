@@ -3,6 +3,7 @@
 import re
 import shlex
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from kverify._isolate.accidents import Listener, Step, ruined
 from kverify._report.results import CheckResult
 from kverify._run.entries import Entry
 from kverify._run.options import Options, choose_device
+from kverify._run.runner import Runner
 from kverify._sweep.case import Case, decode
 from kverify._sweep.inputs import argument_shapes
 
@@ -34,7 +36,12 @@ def context_error() -> str | None:
 
 
 def run_in_steps(
-    entry: Entry, dtype: str, options: Options, listener: Listener, case: Case | None = None
+    entry: Entry,
+    dtype: str,
+    options: Options,
+    listener: Listener,
+    case: Case | None = None,
+    runner: Callable[..., Runner] = Runner,
 ) -> CheckResult:
     description = entry.check._description if isinstance(entry.check, Check) else None
     if not isinstance(description, Description):
@@ -61,7 +68,7 @@ def run_in_steps(
 
     listener(step)
     try:
-        result = entry.run(dtype, options, before_case, case)
+        result = entry.run(dtype, options, before_case, case, runner)
     except pytest.skip.Exception as reason:
         result = CheckResult(entry.name, dtype, "skipped", notes=[f"skipped: {reason}"])
     except _Ruined as error:

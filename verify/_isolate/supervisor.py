@@ -1,6 +1,8 @@
 """Runs checks in a child process, and replaces it when it dies, hangs or is spoilt. Imports no torch."""
 
+import math
 import signal
+import threading
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -20,12 +22,13 @@ class Supervisor:
         self._patience = timeout and max(timeout, DEFAULT_TIMEOUT)  # for an import
         self._process: Process | None = None
         self._fatal: dict[str, str] = {}
+        self._stopped = threading.Event()
 
     def listing(self, job: Job) -> tuple[Listed, ...]:
-        return self._ask(job, lambda step: None).listed
+        return self.ask(job).listed
 
     def run(self, job: Job, listener: Listener = lambda step: None) -> CheckResult:
-        result = self._ask(job, listener).result
+        result = self.ask(job, listener).result
         assert result is not None, "a job with a name has a result"
         return result
 
@@ -34,7 +37,11 @@ class Supervisor:
         if process is not None:
             process.close(gently=gently)
 
-    def _ask(self, job: Job, listener: Listener) -> Answer:
+    def stop(self) -> None:
+        """From another thread: the job in hand ends as if by Ctrl-C, and so does any later one."""
+        self._stopped.set()
+
+    def ask(self, job: Job, listener: Listener = lambda step: None) -> Answer:
         answer = None
         while answer is None:
             if self._process is None or self._process.code is not None:
@@ -54,10 +61,10 @@ class Supervisor:
         """None if an import brought the process down. The next one leaves that module out."""
         step, importing, limit = None, None, self._patience
         try:
-            while not isinstance(message := process.receive(limit), Answer):
+            while not isinstance(message := process.receive(limit, self._stopped), Answer):
                 match message:
                     case Step():
-                        step, limit = message, self._timeout
+                        step, limit = message, self._timeout and min(self._timeout, message.limit or math.inf)
                         listener(step)
                     case Importing(source):
                         importing = source
@@ -66,7 +73,7 @@ class Supervisor:
             return message
         except Silent:
             if step is not None:
-                return Answer(result=hung(step, limit, process.last_place()), is_spoilt=True)
+                return Answer(result=hung(step, limit, process.last_place()), is_spoilt=True, has_hung=True)
             fate = f"hung for {limit:g} s"
         except Gone:
             if process.code == -signal.SIGINT:

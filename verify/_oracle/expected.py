@@ -113,6 +113,13 @@ class Expected(Expectation):
         """The bytes that judging it may take: a replay of two samples, or all samples of its outputs."""
         return 3 * self.footprint + _BYTES_TO_JUDGE * sum(x.numel() for x in self.outputs.values())
 
+    @property
+    def nbytes(self) -> int:
+        """About what it holds now, with its inputs."""
+        held = [x for x in (self.outputs | self.gradients).values() if x is not None]
+        held += [placed.values for placed in (self.inputs.tensors | self.upstream).values()]
+        return sum(x.nbytes for x in (*held, *(part for each in self._drawn.values() for part in each.parts)))
+
     def _lifted_upstream(self) -> dict[str, torch.Tensor]:
         return {name: lifted(placed.values, self.device) for name, placed in self.upstream.items()}
 

@@ -35,7 +35,14 @@ class Progress:
         self._show_running()
 
     def running(self, step: Step) -> None:
-        line = self._line(f"{title_of(step.name, step.dtype)}: {step.doing or 'starting'}")
+        self._update(self._line(f"{title_of(step.name, step.dtype)}: {step.doing or 'starting'}"))
+
+    def advanced(self, text: str) -> None:
+        """One more is done, of things too many for a line each."""
+        self.done += 1
+        self._update(self._line(text))
+
+    def _update(self, line: Text) -> None:
         if self._status:
             self._status.update(line)
         elif time.monotonic() - self._last > _HEARTBEAT:

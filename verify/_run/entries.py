@@ -1,7 +1,7 @@
 """The checks that a module holds, under the names that reports give them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from kverify._origin import module_path
 from kverify._report.results import CheckResult, errored
 from kverify._run.options import Options
 from kverify._run.roots import enter
-from kverify._run.runner import Progress
+from kverify._run.runner import Progress, Runner
 from kverify._sweep.case import Case
 from kverify.errors import UsageError
 
@@ -50,12 +50,17 @@ class Entry:
         return list(options.dtypes[:1]) or ["float32"]
 
     def run(
-        self, dtype: str, options: Options, progress: Progress | None = None, case: Case | None = None
+        self,
+        dtype: str,
+        options: Options,
+        progress: Progress | None = None,
+        case: Case | None = None,
+        runner: Callable[..., Runner] = Runner,
     ) -> CheckResult:
         if isinstance(self.check, Check):
             if self.root is not None:
                 enter(self.root)  # a kernel may import its neighbours only when it is called
-            return self.check._run(self.name, dtype, options, progress, case)
+            return self.check._run(self.name, dtype, options, progress, case, runner)
         error = self.check
         if isinstance(error, pytest.skip.Exception):
             return CheckResult(self.name, dtype, "skipped", notes=[f"skipped: {error}"])

@@ -11,7 +11,7 @@ from kverify._run import explain
 from kverify._run.inquiry import Inquiry
 from kverify._run.ledger import Ledger, Sighting
 from kverify._run.options import Options, choose_device
-from kverify._run.trial import run_trial
+from kverify._run.trial import Verdict, run_trial
 from kverify._sweep.case import Case, Outcome, encode
 from kverify._sweep.inputs import build_inputs
 from kverify._sweep.layouts import EXPANDED
@@ -94,7 +94,7 @@ class Runner:
         case = replace(case, layouts=layouts)
         self.progress(self.ledger.title, f"{self.ledger.tally.compared} cases", encode(case))
         self.current = inputs = build_inputs(self.description, case, budget)
-        verdict = run_trial(self.description.pair, inputs, self.device, budget, self.ledger.tally.not_fused)
+        verdict = self.trial(inputs, budget)
         self.outputs += [name for name in verdict.upstream if name not in self.outputs]
         if verdict.outcome is Outcome.COMPARED and verdict.launches and verdict.launches.configs > 1:
             group = self.tuned.setdefault(verdict.launches.coverage.configs, Tuned())
@@ -103,6 +103,9 @@ class Runner:
         if self.ledger.enter(inputs, verdict):
             raise _Enough
         return verdict.outcome
+
+    def trial(self, inputs: Inputs, budget: Budget | None) -> Verdict:
+        return run_trial(self.description.pair, inputs, self.device, budget, self.ledger.tally.not_fused)
 
     def _narrowing(self, case: Case) -> None:
         self.progress(self.ledger.title, "narrowing down a failure", encode(case))

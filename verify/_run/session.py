@@ -14,7 +14,7 @@ from kverify._report.progress import Progress
 from kverify._run import matrix
 from kverify._run.plan import Plan
 from kverify._run.recorder import RECORDER, Recorder
-from kverify._run.workers import visible_gpus
+from kverify._run.workers import WORKERS_PER_GPU, visible_gpus
 from kverify.errors import UsageError
 
 _PLUGINS = ("no:cacheprovider", "no:faulthandler", "xdist.plugin", "kverify._plugin", matrix.__name__)
@@ -22,7 +22,6 @@ _PLUGINS = ("no:cacheprovider", "no:faulthandler", "xdist.plugin", "kverify._plu
 # xdist would want to copy to a remote worker.
 _ISOLATED = (f"-c{os.devnull}", "--rootdir=.", "--noconftest", "--capture=no", "--assert=plain")
 _ENVIRONMENT = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-_WORKERS_PER_GPU = 8  # for `-n auto`: each takes a CUDA context's worth of its memory
 
 
 def run_matrix(plan: Plan, keywords: str | None, gateways: Sequence[str]) -> Recorder:
@@ -31,7 +30,7 @@ def run_matrix(plan: Plan, keywords: str | None, gateways: Sequence[str]) -> Rec
     if keywords:
         arguments.append(f"-k {keywords}")
     recorder = Recorder(plan)
-    with Progress() as progress, mock.patch.dict(os.environ, _ENVIRONMENT), _term_as_interrupt():
+    with Progress() as progress, mock.patch.dict(os.environ, _ENVIRONMENT), term_as_interrupt():
         front = _Front(recorder, progress)
         code = pytest.main(arguments, plugins=[front])
     if refusals := [error for error in front.errors if error.startswith(matrix.REFUSED)]:
@@ -44,7 +43,7 @@ def run_matrix(plan: Plan, keywords: str | None, gateways: Sequence[str]) -> Rec
 
 
 @contextmanager
-def _term_as_interrupt() -> Iterator[None]:
+def term_as_interrupt() -> Iterator[None]:
     """A CI job that runs out of time gets SIGTERM, and should still show what it found."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -64,7 +63,7 @@ def _spread(plan: Plan, gateways: Sequence[str]) -> list[str]:
     return [
         f"-n{plan.workers}",
         "--dist=worksteal",
-        *[f"--maxprocesses={gpus * _WORKERS_PER_GPU}"] * bool(gpus),
+        *[f"--maxprocesses={gpus * WORKERS_PER_GPU}"] * bool(gpus),
     ]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -10,7 +10,7 @@ from kverify._describe.pair import Pair
 from kverify._execute.choices import with_choices
 from kverify._execute.execute import Observed, execute
 from kverify._findings import Finding
-from kverify._judge.scope import scope_of
+from kverify._judge.scope import Scope, scope_of
 from kverify._judge.slices import judge_slices
 from kverify._judge.values import Judged
 from kverify._judge.verdict import judge
@@ -35,6 +35,7 @@ class Verdict:
     upstream: dict[str, Placed] = field(default_factory=dict)
     launches: Launches | None = None
     refusal: str | None = None
+    observed: Observed | None = None  # unless the case is large
 
 
 @contextmanager
@@ -92,16 +93,26 @@ def _room(device: torch.device) -> int:
 
 
 def _hold_against(expected: Expected, device: str, not_fused: Collection[str]) -> Verdict:
-    owed = expected.owed
     if (scope := scope_of(expected)) is None:
-        return Verdict(Outcome.UNDEFINED, owed=owed)
-    upstream = expected.upstream if scope.gradients else {}
+        return Verdict(Outcome.UNDEFINED, owed=expected.owed)
+    return verdict_on(observe(expected, scope, device), expected, scope, not_fused)
+
+
+def observe(expected: Expected, scope: Scope, device: str) -> Observed:
     written = [name for name in expected.outputs if name not in expected.returned]
-    observed = execute(expected.pair, expected.inputs, upstream, written, device)
+    return execute(expected.pair, expected.inputs, _upstream(expected, scope), written, device)
+
+
+def verdict_on(observed: Observed, expected: Expected, scope: Scope, not_fused: Collection[str]) -> Verdict:
     if not_fused and expected.inputs.weights:  # one of so many would nearly always keep the search going
-        not_fused = owed
+        not_fused = expected.owed
     tensors, findings = judge(observed, expected, scope.ignored, not_fused)
-    return _verdict(observed, tensors, findings, owed, upstream)
+    verdict = _verdict(observed, tensors, findings, expected.owed, _upstream(expected, scope))
+    return verdict if expected.inputs.is_large or expected.is_costly else replace(verdict, observed=observed)
+
+
+def _upstream(expected: Expected, scope: Scope) -> dict[str, Placed]:
+    return expected.upstream if scope.gradients else {}
 
 
 def _hold_against_slices(slices: Slices, device: str, not_fused: Collection[str]) -> Verdict:

@@ -11,6 +11,8 @@ import pytest
 from kverify._isolate.orphans import die_with_parent
 from kverify._run.plan import PLAN
 
+WORKERS_PER_GPU = 8  # for `-n auto`: each takes a CUDA context's worth of its memory
+
 
 class Seats:
     """In the controller. A worker that replaces another has the same spec, and so takes the same seat."""

@@ -1,10 +1,25 @@
 """Runs and observes Triton launches. The only folder that may touch Triton's private names."""
 
 from kverify._triton.coverage import Coverage
+from kverify._triton.launchers import LOWERS_ON_GPU
+from kverify._triton.lowering import Lowered
+from kverify._triton.planting import rewritten
 from kverify._triton.record import Launches
 from kverify._triton.session import importing, interpret, watch
+from kverify._triton.statements import Source
 from kverify._triton.targets import SHARED_MEMORY
 
 TARGETS = tuple(SHARED_MEMORY)
 
-__all__ = ["TARGETS", "Coverage", "Launches", "importing", "interpret", "watch"]
+__all__ = [
+    "LOWERS_ON_GPU",
+    "TARGETS",
+    "Coverage",
+    "Launches",
+    "Lowered",
+    "Source",
+    "importing",
+    "interpret",
+    "rewritten",
+    "watch",
+]

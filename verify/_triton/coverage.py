@@ -45,7 +45,7 @@ def line_coverage(lowered: Lowered, reached: frozenset[Block | Op]) -> Coverage:
     """
     ran: dict[Line, list[bool]] = defaultdict(list)
     accessed: dict[Line, list[bool]] = defaultdict(list)
-    for function in lowered.kernel.functions.values():
+    for function in lowered.functions.values():
         for block in (block for op in function.walk() for region in op.regions for block in region):
             # Constants are moved to the top of their function.
             for op in (op for op in block.ops if op.stack and op.name != "arith.constant"):

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
@@ -28,6 +29,8 @@ _DEPTH_OF_A_LAUNCH = 5  # frames from `_execute` up to the line that says `kerne
 _TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]+xf32>")
 
 _launch_on_gpu = JITFunction.run
+# Whether `Launches.lowered` is filled on a GPU too, at the cost of a second run of the front end.
+LOWERS_ON_GPU = ContextVar("lowers_on_gpu", default=False)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class CpuLauncher:
             call = bind(kernel, HOPPER, args, kwargs)
             _require_launchable(call)
             lowered = lower(call)
+            self.launches.lowered.add(lowered)
             for target in self.compile_for:
                 require_compiles(kernel, target, args, kwargs)
         if not warmup:
@@ -80,6 +84,8 @@ class GpuLauncher:
         self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any, warmup: bool
     ) -> Any:
         self.launches.count += not warmup
+        if LOWERS_ON_GPU.get():
+            self.launches.lowered.add(lower(bind(kernel, HOPPER, args, kwargs)))
         for target in self.compile_for:
             require_compiles(kernel, target, args, kwargs)
         with front_end_restored(), rejections(kernel, "this GPU", COMPILER_ERRORS):

@@ -14,6 +14,7 @@ class Launches:
         self.count = 0  # launches begun
         self.tf32 = False  # whether one had an fp32 dot at tf32 precision
         self.configs = 0  # the most configs that an autotuner had to choose from
+        self.lowered: set[Lowered] = set()
         self.traces: dict[Lowered, Trace] = defaultdict(Trace)
         self.tuning = Coverage()
 

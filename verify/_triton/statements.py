@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+import triton.language as tl
+
 from kverify._triton.internals import LIBRARY, CodeGenerator
 from kverify._triton.machine.ir import Line
 from kverify._triton.patching import patched
@@ -26,9 +28,37 @@ class Statement:
         return [Line(self.file, number) for number in range(self.first, self.last + 1)]
 
 
+@dataclass(frozen=True)
+class Source:
+    """A Triton function, as the front end gets it."""
+
+    name: str
+    file: str
+    start: int  # the line of its first decorator
+    line: int  # that of `def`, with which the text starts
+    text: str
+    language: str  # what it calls `triton.language`
+    floats: tuple[str, ...]  # the float constants that it takes from outside
+
+
+def _source_of(generator: Any, node: ast.FunctionDef) -> Source:
+    function, scope = generator.jit_fn, generator.gscope
+    names = sorted({inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)} & scope.keys())
+    return Source(
+        node.name,
+        function.fn.__code__.co_filename,
+        function.starting_line_number,
+        generator.begin_line + node.lineno,
+        function.src,
+        next((name for name, value in scope.items() if value is tl), tl.__name__),
+        tuple(n for n in names if isinstance(scope[n], tl.constexpr) and isinstance(scope[n].value, float)),
+    )
+
+
 @dataclass
 class Reading:
     statements: dict[Line, Statement] = field(default_factory=dict)
+    sources: dict[Source, None] = field(default_factory=dict)
     # Whether the kernel looks into a module or a class of the user's, whose constants no cache key holds.
     foreign_namespace: bool = False
 
@@ -48,6 +78,7 @@ def reading() -> Iterator[Reading]:
         if generator.file_name.startswith(LIBRARY):
             return visit(generator, node)
         if isinstance(node, ast.FunctionDef):
+            seen.sources[_source_of(generator, node)] = None
             for inner in ast.walk(node):
                 if isinstance(inner, ast.stmt) and not isinstance(inner, ast.FunctionDef | ast.Pass):
                     seen.note(generator, inner, lowered=False)

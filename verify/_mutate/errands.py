@@ -1,0 +1,82 @@
+"""What the workers of `kverify mutate` do. They pass their surveys to one another through a folder."""
+
+import os
+import pickle
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kverify._check import Check
+from kverify._describe.description import Description
+from kverify._isolate.accidents import Listener, Step
+from kverify._isolate.messages import Answer, Job
+from kverify._isolate.steps import context_error, run_in_steps
+from kverify._mutate.hunt import Hunt
+from kverify._mutate.mutants import mutants_of
+from kverify._mutate.results import Fate, Mutant
+from kverify._mutate.survey import Survey, Surveyor, Visit
+from kverify._run.entries import Entry
+from kverify._run.options import choose_device
+from kverify._run.roots import enter
+from kverify._triton import LOWERS_ON_GPU
+
+# A mutant hangs if a case takes this many times as long as it did, and these seconds for compiling on top.
+_SLOWER = 10
+_TO_COMPILE = {"cpu": 30, "cuda": 120}
+_hunts: dict[str, Hunt] = {}
+
+
+def _settle(job: Job, folder: str) -> str:
+    device = choose_device(job.options.device)
+    if device == "cuda":
+        LOWERS_ON_GPU.set(True)
+        os.environ["TRITON_CACHE_DIR"] = os.path.join(
+            folder, "compiled"
+        )  # the user's would fill with mutants
+    return device
+
+
+def survey(job: Job, entries: Mapping[str, Entry], tell: Listener, folder: str) -> Answer:
+    """Finds the mutants of all that the check compiles."""
+    _settle(job, folder)
+    surveyors: list[Surveyor] = []
+
+    def surveyor(*arguments: Any) -> Surveyor:
+        surveyors.append(Surveyor(*arguments))
+        return surveyors[-1]
+
+    result = run_in_steps(entries[str(job.name)], job.dtype, job.options, tell, runner=surveyor)
+    if result.status not in ("passed", "xfailed"):
+        return Answer(result=result, is_spoilt=context_error() is not None)
+    found = surveyors[0].survey()
+    with tempfile.NamedTemporaryFile(suffix=".survey", dir=folder, delete=False) as file:
+        pickle.dump(found, file)
+    return Answer(result=result, found=[mutant for source in found.sources for mutant in mutants_of(source)])
+
+
+def hunt(job: Job, entries: Mapping[str, Entry], tell: Listener, folder: str, mutant: Mutant) -> Answer:
+    device = _settle(job, folder)
+    if folder not in _hunts:
+        _hunts[folder] = Hunt(_surveys(folder), _descriptions(entries), device)
+
+    def announce(name: str, visit: Visit) -> None:
+        if (root := entries[name].root) is not None:
+            enter(root)
+        tell(Step(name, "", limit=_TO_COMPILE[device] + _SLOWER * visit.seconds))
+
+    tried = _hunts[folder].run(mutant, announce)
+    if context_error() is not None:
+        return Answer(found=replace(tried, fate=Fate.CAUGHT), is_spoilt=True)
+    return Answer(found=tried)
+
+
+def _surveys(folder: str) -> list[Survey]:
+    found: list[Survey] = [pickle.loads(path.read_bytes()) for path in Path(folder).glob("*.survey")]
+    return sorted(found, key=lambda each: (each.name, each.dtype.itemsize, str(each.dtype)), reverse=True)
+
+
+def _descriptions(entries: Mapping[str, Entry]) -> dict[str, Description]:
+    checks = {name: entry.check for name, entry in entries.items() if isinstance(entry.check, Check)}
+    return {name: x._description for name, x in checks.items() if isinstance(x._description, Description)}

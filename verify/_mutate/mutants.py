@@ -1,0 +1,57 @@
+"""A function's text, with one fault at a time."""
+
+import ast
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+from kverify._mutate.faults import FAULTS, Site
+from kverify._mutate.results import Mutant
+from kverify._mutate.roles import Roles
+from kverify._triton import Source, rewritten
+
+
+def mutants_of(source: Source) -> list[Mutant]:
+    """In the order of the text. Of two kinds that make the same change, the first names it."""
+    function = ast.parse(source.text).body[0]
+    assert isinstance(function, ast.FunctionDef), "Triton takes nothing else"
+    found: dict[str, Mutant] = {}
+    for mutant in _candidates(source, Roles(function)):
+        if mutant.before != mutant.after:
+            found.setdefault(mutant.text, mutant)
+    return sorted(found.values())
+
+
+def planted(mutant: Mutant) -> AbstractContextManager[None]:
+    return rewritten((mutant.file, mutant.start), mutant.original, mutant.text)
+
+
+def _candidates(source: Source, roles: Roles) -> Iterator[Mutant]:
+    nodes = [node for node in roles.live() if isinstance(node, ast.expr | ast.stmt)]
+    for kind, changes in FAULTS.items():
+        for node in nodes:
+            for change in changes(Site(node, roles, source)):
+                after = ast.unparse(ast.parse(change if isinstance(change, str) else ast.unparse(change)))
+                yield Mutant(
+                    source.file,
+                    source.line + node.lineno - 1,
+                    kind,
+                    ast.unparse(node),
+                    after,
+                    source.name,
+                    source.start,
+                    source.text,
+                    _spliced(source.text, node, after),
+                )
+
+
+def _spliced(text: str, node: ast.expr | ast.stmt, new: str) -> str:
+    """Every other line keeps its number. The parser counts columns in bytes."""
+    lines = text.encode().splitlines(keepends=True)
+    last = node.end_lineno or node.lineno
+    head = b"".join(lines[: node.lineno - 1]) + lines[node.lineno - 1][: node.col_offset]
+    tail = lines[last - 1][node.end_col_offset :] + b"".join(lines[last:])
+    spare = last - node.lineno
+    new = (
+        "(" + new + "\n" * spare + ")" if isinstance(node, ast.expr) else new + " \\\n" * spare + " " * spare
+    )
+    return head.decode() + new + tail.decode()

@@ -1,0 +1,101 @@
+"""Runs a check as it is, and notes for each case what it compiles and what it gives."""
+
+import hashlib
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kverify._execute.execute import Observed
+from kverify._run.runner import Runner
+from kverify._run.trial import Verdict, run_trial
+from kverify._sweep.case import Case, Outcome
+from kverify._sweep.placing import Inputs
+from kverify._sweep.profiles import Budget
+from kverify._sweep.variants import by_promise
+from kverify._triton import Lowered, Source
+
+Place = tuple[str, int]  # a file and a line
+
+
+@dataclass(frozen=True)
+class Code:
+    """One specialisation of one kernel."""
+
+    key: str
+    digest: str
+    lines: frozenset[Place]  # those that went into it
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A case that the kernel passed."""
+
+    case: Case
+    codes: frozenset[Code]
+    launches: int
+    seconds: float
+    fingerprint: str | None  # of its results, unless the case is too large to keep anything of
+
+
+@dataclass(frozen=True)
+class Survey:
+    name: str
+    dtype: torch.dtype
+    visits: tuple[Visit, ...]  # the most telling first
+    sources: frozenset[Source]
+    reached: frozenset[Place]  # on a GPU, all that were compiled
+
+
+def fingerprint(observed: Observed) -> str:
+    digest = hashlib.blake2b(repr([finding.key for finding in observed.findings]).encode())
+    results: Mapping[str, Any] | None
+    for results in (observed.outputs, observed.gradients, observed.repeated):
+        for name, x in (results or {}).items():
+            digest.update(f"{name} {type(x)}".encode())
+            if type(x) is torch.Tensor:
+                digest.update(x.detach().cpu().flatten().clone().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _lines(lowered: Lowered, starts: Collection[Place] | None = None) -> frozenset[Place]:
+    """Those of the statements that were lowered, or of those among them that start at `starts`."""
+    statements = [each for each in lowered.statements if each.lowered]
+    return frozenset(
+        line for each in statements if starts is None or each.lines[0] in starts for line in each.lines
+    )
+
+
+class Surveyor(Runner):
+    """It compiles nothing for other GPUs, and seeks no tighter level: neither can catch a mutant."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._codes: dict[Lowered, Code] = {}
+        self._visits: list[Visit] = []
+
+    def trial(self, inputs: Inputs, budget: Budget | None) -> Verdict:
+        inputs = replace(inputs, case=replace(inputs.case, compiled=False))
+        started = time.perf_counter()
+        verdict = run_trial(self.description.pair, inputs, self.device, budget, self.ledger.tally.judged)
+        if verdict.outcome is Outcome.COMPARED and verdict.launches is not None:
+            for lowered in verdict.launches.lowered - self._codes.keys():
+                self._codes[lowered] = Code(lowered.key, lowered.digest, _lines(lowered))
+            codes = frozenset(self._codes[lowered] for lowered in verdict.launches.lowered)
+            seen = fingerprint(verdict.observed) if verdict.observed else None
+            seconds = time.perf_counter() - started
+            self._visits.append(Visit(inputs.case, codes, verdict.launches.count, seconds, seen))
+        return verdict
+
+    def survey(self) -> Survey:
+        order = by_promise(self.space, [visit.case for visit in self._visits])
+        starts = self.ledger.tally.coverage.lines_reached if self.device == "cpu" else None
+        return Survey(
+            self.name,
+            self.dtype,
+            tuple(self._visits[index] for index in order),
+            frozenset(source for lowered in self._codes for source in lowered.sources),
+            frozenset(line for lowered in self._codes for line in _lines(lowered, starts)),
+        )

@@ -1,0 +1,35 @@
+"""The checks that a command works on outside pytest, one job for each dtype. Imports no torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+from _pytest.mark.expression import Expression
+
+from kverify._isolate.messages import Job
+from kverify._isolate.pool import Pool
+from kverify._run.item import labelled
+from kverify._run.plan import Plan
+from kverify.errors import UsageError
+
+
+def chosen_jobs(pool: Pool, plan: Plan, keywords: str | None) -> list[Job]:
+    """A file that cannot be imported may hold checks that `keywords` ask for, so they do not hide it."""
+    ((_, answer),) = pool.answers([Job(plan.options, plan.targets)])
+    jobs = [
+        Job(plan.options, plan.targets, listed.name, dtype)
+        for listed in answer.listed
+        for dtype in listed.dtypes
+        if not keywords
+        or listed.hides_checks
+        or Expression.compile(keywords).evaluate(_matcher(labelled(listed.name, dtype)))
+    ]
+    if not jobs:
+        raise UsageError("no check is left after -k and --dtype. `kverify list` names those there are.")
+    return jobs
+
+
+def _matcher(label: str) -> Callable[..., bool]:
+    def matches(word: str, /, **_: Any) -> bool:
+        return word.lower() in label.lower()
+
+    return matches

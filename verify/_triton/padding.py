@@ -1,0 +1,153 @@
+"""Finds the loads whose masked lanes reach no result, so that their `other` is dead code.
+
+A mask is a set of conditions. The lanes that fail one are followed forward, until a store or a `where` with
+the same condition drops them. Whatever is not understood counts as a use.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from kverify._triton.machine.ir import Block, Op
+
+_LANEWISE = (
+    "arith.",
+    "math.",
+    "tt.addptr",
+    "tt.bitcast",
+    "tt.clampf",
+    "tt.extern_elementwise",
+    "tt.fp_to_fp",
+)
+_RESHAPING = ("tt.broadcast", "tt.expand_dims", "tt.splat", "tt.trans")
+_MASK_OPERAND = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2}
+
+
+class _Form(NamedTuple):
+    """A value apart from its shape, so that `rows[:, None] < n` and `(rows < n)[:, None]` are one."""
+
+    core: int
+    axes: tuple[int, ...]  # along which it varies
+    depth: int  # of the innermost region that it depends on
+
+    def moved(self, to: Callable[[int], int]) -> "_Form":
+        return self._replace(axes=tuple(map(to, self.axes)))
+
+
+_Padding = set[tuple[Op, _Form]]  # for each load, a condition that its masked lanes fail
+
+
+def dead_padding(function: Op) -> set[Op]:
+    flow = _Flow()
+    if len(function.regions[0]) > 1:  # an early return: blocks then need not come in the order that they run
+        return set()
+    flow.block(function.regions[0][0], 0)
+    return {op for op in function.walk() if op.name == "tt.load"} - flow.used
+
+
+def _axis_map(op: Op) -> Callable[[int], int]:
+    if op.name == "tt.expand_dims":
+        return lambda axis: axis + (axis >= op.integer("axis"))
+    return op.integers("order").index if op.name == "tt.trans" else lambda axis: axis
+
+
+class _Flow:
+    def __init__(self) -> None:
+        self.used: set[Op] = set()
+        self._cores: dict[object, int] = {}
+        self._forms: dict[int, _Form] = {}
+        self._conjuncts: dict[int, set[_Form]] = {}
+        self._padding: dict[int, _Padding] = defaultdict(set)
+
+    def block(self, block: Block, depth: int) -> None:
+        for name, type_ in zip(block.arguments, block.argument_types, strict=True):
+            self._forms[name] = self._opaque(name, type_.shape, depth)
+        for op in block.ops:
+            self._name(op, depth)
+            self._follow(op, depth)
+
+    def _core(self, key: object) -> int:
+        return self._cores.setdefault(key, len(self._cores))
+
+    def _opaque(self, name: int, shape: tuple[int, ...], depth: int) -> _Form:
+        return _Form(self._core(name), tuple(axis for axis, size in enumerate(shape) if size > 1), depth)
+
+    def _conditions(self, name: int) -> set[_Form]:
+        return self._conjuncts.get(name) or {self._forms[name]}
+
+    def _name(self, op: Op, depth: int) -> None:
+        for name, type_ in zip(op.results, op.result_types, strict=True):
+            self._forms[name] = self._opaque(name, type_.shape, depth)
+        if len(op.results) != 1:
+            return
+        (result,), parts = op.results, [self._forms[name] for name in op.operands]
+        if op.name in _RESHAPING:
+            self._forms[result] = parts[0].moved(_axis_map(op))
+            self._conjuncts[result] = {each.moved(_axis_map(op)) for each in self._conditions(op.operands[0])}
+        elif op.name == "arith.constant" and "[" not in op.attributes["value"]:
+            value = op.attributes["value"].partition(" : ")[0].removeprefix("dense<").removesuffix(">")
+            self._forms[result] = _Form(self._core((value, op.result_types[0].element)), (), 0)
+        elif op.name.startswith(_LANEWISE) and parts:
+            axes = sorted({axis for part in parts for axis in part.axes})
+            operands = tuple(part.moved(axes.index) for part in parts)
+            core = self._core((op.name, repr(op.attributes), op.result_types[0].element, operands))
+            self._forms[result] = _Form(core, tuple(axes), max(part.depth for part in parts))
+            if op.name == "arith.andi":
+                self._conjuncts[result] = set().union(*map(self._conditions, op.operands))
+
+    def _use(self, padding: Iterable[tuple[Op, _Form]]) -> None:
+        self.used.update(load for load, _ in padding)
+
+    def _without(self, padding: _Padding, mask: int) -> _Padding:
+        return {each for each in padding if each[1] not in self._conditions(mask)}
+
+    def _across(self, padding: _Padding, axis: int) -> _Padding:
+        """The lanes of one line along this axis are mixed. What is left lies in whole lines."""
+        self._use(each for each in padding if axis in each[1].axes)
+        return {each for each in padding if axis not in each[1].axes}
+
+    def _follow(self, op: Op, depth: int) -> None:
+        given = [self._padding[name] for name in op.operands]
+        result: _Padding = set().union(*given)
+        if op.name in _MASK_OPERAND and len(given) > (at := _MASK_OPERAND[op.name]):
+            self._use(given[at] | self._without(result, op.operands[at]))
+            if op.name == "tt.load":
+                result |= {(op, condition) for condition in self._conditions(op.operands[at])}
+        elif op.name == "arith.select":
+            result = given[0] | self._without(given[1], op.operands[0]) | given[2]
+        elif op.name in _RESHAPING:
+            result = {(load, form.moved(_axis_map(op))) for load, form in result}
+        elif op.name in ("tt.reduce", "tt.scan"):
+            axis, is_kept = op.integer("axis"), op.name == "tt.scan"
+            result = self._across(result, axis)
+            result = {(load, x.moved(lambda a: a - (a > axis and not is_kept))) for load, x in result}
+        elif op.name == "tt.dot":
+            last = len(op.result_types[0].shape) - 1
+            result = self._across(given[0], last) | self._across(given[1], last - 1) | given[2]
+        elif op.name in ("scf.for", "scf.if"):
+            self._enter(op, depth + 1)
+            return
+        elif not op.name.startswith(_LANEWISE) and op.name != "scf.yield":
+            self._use(result)
+            self.used.update(inner for inner in op.walk() if inner is not op)
+            self._use(each for inner in op.walk() for name in inner.operands for each in self._padding[name])
+        for name in op.results:
+            self._padding[name] |= result
+
+    def _enter(self, op: Op, depth: int) -> None:
+        controls = 3 if op.name == "scf.for" else 1
+        self._use(each for name in op.operands[:controls] for each in self._padding[name])
+        for body in (block for region in op.regions for block in region):
+            carried = [self._padding[name] for name in body.arguments[1:]]
+            for padding, name in zip(carried, op.operands[controls:], strict=True):
+                padding |= self._padding[name]
+            before = -1
+            while before != (before := sum(map(len, carried))):
+                self.block(body, depth)
+                for index, name in enumerate(body.ops[-1].operands):
+                    self._use(each for each in self._padding[name] if each[1].depth >= depth)
+                    whole = self._padding[op.results[index]]
+                    whole |= {each for each in self._padding[name] if each[1].depth < depth}
+                    if carried:
+                        carried[index] |= whole
+                        whole |= carried[index]
