@@ -180,7 +180,7 @@ def _constant_changed(site: Site) -> Changes:
     outer = next(each for each in roles.ancestors(node) if not isinstance(each, ast.keyword | ast.UnaryOp))
     if is_access(outer) and isinstance(outer, ast.Call):
         arguments = arguments_of(outer)
-        if node is arguments.get("value") and not _is_constant(node):
+        if node is arguments.get("value", arguments.get("val")) and not _is_constant(node):
             yield f"{_text(node)} * {_SLIGHTLY}"
         if node in ast.walk(arguments.get("other", ast.Pass())):
             return

@@ -30,7 +30,9 @@ def _candidates(source: Source, roles: Roles) -> Iterator[Mutant]:
     for kind, changes in FAULTS.items():
         for node in nodes:
             for change in changes(Site(node, roles, source)):
-                after = ast.unparse(ast.parse(change if isinstance(change, str) else ast.unparse(change)))
+                if isinstance(change, str):
+                    change = ast.parse(change, mode="eval" if isinstance(node, ast.expr) else "exec")
+                after = ast.unparse(change)
                 yield Mutant(
                     source.file,
                     source.line + node.lineno - 1,

@@ -1,0 +1,86 @@
+"""How a mutant is taken through the cases."""
+
+from unittest import mock
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import kverify as kv
+from kverify._mutate import retrial
+from kverify._mutate.hunt import Hunt
+from kverify._mutate.mutants import mutants_of
+from kverify._mutate.results import Fate
+from kverify._mutate.survey import Surveyor
+from kverify._run.options import make_options
+
+
+def made_anew():
+    @triton.jit
+    def column_sums(grad_ptr, out_ptr, n, BLOCK: tl.constexpr):
+        cols = tl.arange(0, BLOCK)
+        grad = tl.load(grad_ptr + tl.program_id(0) * n + cols, cols < n).to(tl.float32)
+        tl.atomic_add(out_ptr + cols, grad, cols < n)
+
+    return triton.autotune([triton.Config({"BLOCK": 8})], key=[])(column_sums)
+
+
+class Repeat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.repeat(3, 1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        out = torch.zeros(grad.shape[1])
+        made_anew()[(3,)](grad.contiguous(), out, len(out))
+        return out
+
+
+def hunt_for(**settings):
+    check = kv.check(Repeat.apply, lambda x: x.repeat(3, 1), {"x": "D"}, dims={"D": [3, 8]}, **settings)
+    surveyor = Surveyor("f::repeat", check._description, torch.float32, make_options("quick", (), "cpu", 0))
+    surveyor.run()
+    survey = surveyor.survey()
+    (source,) = survey.sources
+    return Hunt([survey], {survey.name: check._description}, "cpu"), mutants_of(source)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return hunt_for()
+
+
+def test_a_backward_kernel_from_a_factory_is_mutated_and_stops_at_its_first_failure(plain):
+    hunt, mutants = plain
+    cases = []
+
+    plain_stores = [mutant for mutant in mutants if mutant.kind == "an atomic made plain"]
+    fates = [hunt.run(mutant, lambda name, visit: cases.append(visit)).fate for mutant in plain_stores]
+
+    assert (fates, len(cases)) == ([Fate.CAUGHT, Fate.CAUGHT], 2)
+
+
+def test_the_oracle_runs_once_for_a_case(plain):
+    hunt, mutants = plain
+    first, second = (mutant for mutant in mutants if mutant.after in ("grad * 1.01", "pass"))
+    hunt.run(first, lambda name, visit: None)
+
+    with mock.patch.object(retrial, "Expected", side_effect=AssertionError):
+        assert hunt.run(second, lambda name, visit: None).fate is Fate.CAUGHT
+
+
+def test_a_mutant_that_does_not_compile_does_not_count(plain):
+    hunt, mutants = plain
+    broken = next(mutant for mutant in mutants if mutant.after == "pass")
+    broken = type(broken)(**vars(broken) | {"text": broken.text.replace("pass", "tl.arange(0, 3)")})
+
+    assert hunt.run(broken, lambda name, visit: None).fate is Fate.REJECTED
+
+
+def test_a_known_fault_that_hides_a_mutant_is_named():
+    hunt, mutants = hunt_for(known_faults=[kv.KnownFault("too wide", tensor="grad.x")])
+    scaled = next(mutant for mutant in mutants if mutant.after == "grad * 1.01")
+
+    assert hunt.run(scaled, lambda name, visit: None).fate is Fate.EXCUSED
