@@ -33,7 +33,7 @@ def _their_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Tensor
 attention = kv.check(
     _their_attention,
     _attention,
-    args={"q": "1 G*H M D", "k": "1 H N D", "v": "1 H N D", "is_causal": [False, True]},
+    args={"q": "1 4 M D", "k": "1 2 N D", "v": "1 2 N D", "is_causal": [False, True]},
 )
 
 

@@ -1,0 +1,69 @@
+"""The correct kernels that the benchmark reports on, each with the round shape of a usual test.
+
+A kernel that has led to a change in kverify is taken off this list. So are the slowest ones in `correct`.
+"""
+
+import pkgutil
+from dataclasses import dataclass
+
+from kverify._describe.description import Description
+
+DTYPES = ("bfloat16", "float16", "float32")  # in the order in which a fault meets them
+
+
+@dataclass(frozen=True)
+class Subject:
+    module: str
+    name: str
+    shape: dict[str, int]
+
+    @property
+    def description(self) -> Description:
+        """Imported when asked for, since the libraries take seconds."""
+        found: Description = pkgutil.resolve_name(
+            f"{__package__}.correct.{self.module}:{self.name}"
+        )._description
+        return found
+
+
+_ROWS = {"...": 32, "D": 512}
+_LOGITS = {"B": 32, "V": 512}
+_PRODUCT = {"M": 128, "K": 256, "N": 128}
+_SHAPES = {
+    "from_torch": {
+        "linear": _PRODUCT,
+        "attention": {"M": 64, "N": 64, "D": 64},
+        "group_norm": {"B": 4, "C": 16, "L": 128},
+        "log_softmax": _ROWS,
+        "variance": _ROWS,
+        "mean": _ROWS,
+        "gelu": _ROWS,
+        "mish": _ROWS,
+        "glu": _ROWS,
+        "binary_cross_entropy": _LOGITS,
+        "huber": _ROWS,
+        "convolution": {"C": 64, "O": 64, "L": 128},
+    },
+    "from_liger": {
+        "relu_squared": _ROWS,
+        "poly_norm": _ROWS,
+        "add_rms_norm": _ROWS,
+        "kl_divergence": _LOGITS,
+        "total_variation": _LOGITS,
+        "jensen_shannon": _LOGITS,
+        "attention_residual": {"N": 4, "T": 32, "D": 128},
+    },
+    "from_fla": {
+        "log_sigmoid": _ROWS,
+        "gated_rms_norm": _ROWS,
+        "cross_entropy": _LOGITS,
+        "logsumexp": {"B": 32, "D": 512},
+        "matmul": _PRODUCT,
+        "cumsum": {"B": 4, "T": 512, "H": 4},
+        "gated_scan": {"B": 2, "T": 64, "D": 128},
+    },
+    "own": {"packed_sum": {"B": 8, "T": 4096}},
+}
+SUBJECTS = {
+    name: Subject(module, name, shape) for module, shapes in _SHAPES.items() for name, shape in shapes.items()
+}

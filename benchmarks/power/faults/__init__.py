@@ -1,0 +1,1 @@
+"""The faulty kernels: changes to the correct ones."""

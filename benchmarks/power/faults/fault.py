@@ -1,0 +1,58 @@
+"""A faulty kernel, and the kinds that there are."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from benchmarks.power.corpus import DTYPES
+from kverify._describe.calls import Call
+from kverify._describe.pair import Pair
+from kverify._mutate.mutants import planted
+from kverify._mutate.results import Mutant
+
+HALF, SINGLE = DTYPES[:2], DTYPES[2:]
+
+MUTANT = "a sampled mutant"
+PADDING = "padding lanes in a reduction"
+STRAY = "a read out of bounds, times zero"
+UNWRITTEN = "output never written"
+STRIDES = "strides ignored"
+OVERWRITTEN = "a tensor overwritten"
+GRADIENT = "a gradient wrong or missing"
+LOGIC = "index and option logic"
+RANGE = "overflow and underflow"
+INFINITIES = "infinities"
+CANCELLATION = "cancellation"
+LONG = "a second path past a size"
+TUNING = "autotuning"
+RACE = "a race between programs"
+EPS = "eps misplaced"
+NARROW = "a 16-bit accumulator, or tf32"
+TRUNCATION = "truncation"
+SCALE = "a 1% scale"
+COUNT = "n - 1 for n, or the reverse"
+APPROXIMATION = "an approximation, such as tanh for erf"
+SLIGHT = (EPS, NARROW, TRUNCATION, SCALE, COUNT, APPROXIMATION)
+
+
+def _unchanged(pair: Pair) -> Call:
+    return pair.kernel
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Either another function in the kernel's place, or a change to its Triton source."""
+
+    subject: str
+    kind: str
+    what: str
+    kernel: Callable[[Pair], Call] = _unchanged
+    mutant: Mutant | None = None
+    dtypes: tuple[str, ...] = DTYPES  # in the others it is no fault
+
+    @property
+    def name(self) -> str:
+        return f"{self.subject}: {self.what}"
+
+    def planted(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.mutant is None else planted(self.mutant)

@@ -1,0 +1,51 @@
+"""Cases beyond the default sweep, on which a changed kernel may still differ from the correct one."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from benchmarks.power.rig import Rig, rig_for
+from kverify._describe.description import Description
+from kverify._mutate.survey import fingerprint
+from kverify._sweep.case import Case, Outcome
+from kverify._sweep.inputs import build_inputs
+from kverify._sweep.profiles import Budget, Profile
+from kverify._sweep.space import Space
+from kverify._sweep.sweep import Sweep
+from kverify._sweep.variants import Tuned
+from kverify.errors import OracleError
+
+_WIDER = Profile(
+    False, drawn=12, variants=0, minimum=0, usual=Budget(2**15), large=Budget(2**17), extremes=True
+)
+
+
+@dataclass
+class _Collector:
+    description: Description
+    device: str
+    found: list[tuple[Rig, str]] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    tuned: dict[frozenset[str], Tuned] = field(default_factory=dict)
+
+    def attempt(self, case: Case, budget: Budget | None) -> Outcome:
+        pair = self.description.pair
+        try:
+            rig = rig_for(pair, build_inputs(self.description, case, budget), self.device, budget)
+        except OracleError:  # such as the max of nothing
+            rig = None
+        if rig is None:
+            return Outcome.UNDEFINED
+        observed = rig.run(pair.kernel)
+        if observed.outputs is None or observed.findings:
+            return Outcome.CRASHED
+        self.found.append((rig, fingerprint(observed)))
+        return Outcome.COMPARED
+
+
+def wider_cases(description: Description, dtype: str, seed: int, device: str) -> list[tuple[Rig, str]]:
+    """Each with the fingerprint of the correct kernel's results."""
+    collector = _Collector(description, device)
+    # As on a CPU, since offsets past 2^31 take 8 GiB each.
+    Sweep(Space(description, _WIDER), collector, getattr(torch, dtype), seed + 1, "cpu").run()
+    return collector.found
