@@ -36,7 +36,8 @@ def test_the_covering_set_has_every_pair(monkeypatch):
     cases, build = [], runner.build_inputs
 
     def recorded(description, case, budget):
-        cases.append(case)
+        if set(case.layouts.values()) <= set(LAYOUTS):  # the aligned cases have one more
+            cases.append(case)
         return build(description, case, budget)
 
     monkeypatch.setattr(runner, "build_inputs", recorded)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 CONTIGUOUS = "contiguous"
 EXPANDED = "expanded"
 FAR = "far"  # the last row starts more than 2^31 elements after the first
+SLICED = "sliced"  # a third of each row, as of a fused projection
+KINDS_OF_PADDED = (FAR, SLICED)
 LAYOUTS = (CONTIGUOUS, "transposed", "permuted", "stepped", "padded", "offset", EXPANDED)
 
 
@@ -29,7 +31,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 def geometry(layout: str, shape: Sequence[int], seed: int = 0) -> Geometry:
     """`seed` picks the axes of an expanded tensor. A layout that the shape is too small for is dense."""
     rank, strides = len(shape), list(dense_strides(shape))
-    if layout not in (*layouts_for(rank), FAR):
+    if layout not in (*layouts_for(rank), *KINDS_OF_PADDED):
         return Geometry(tuple(strides))
     match layout:
         case "transposed":
@@ -40,6 +42,8 @@ def geometry(layout: str, shape: Sequence[int], seed: int = 0) -> Geometry:
             strides = [2 * stride for stride in strides]
         case "padded":  # half of the time, rows that were aligned stay so
             strides = list(dense_strides([*shape[:-1], shape[-1] + (3, 16)[seed % 2]]))
+        case "sliced" if rank > 1:
+            strides = list(dense_strides([*shape[:-1], 3 * shape[-1]]))
         case "expanded":
             long = [axis for axis in range(rank) if shape[axis] > 1]
             pick = seed % (len(long) + 1)

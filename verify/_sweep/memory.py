@@ -7,7 +7,7 @@ from hypothesis.database import DirectoryBasedExampleDatabase
 from kverify._describe.description import Description
 from kverify._names import UPSTREAM
 from kverify._sweep.case import Case, decode, encode
-from kverify._sweep.layouts import FAR, LAYOUTS
+from kverify._sweep.layouts import KINDS_OF_PADDED, LAYOUTS
 from kverify._sweep.space import Space
 from kverify._sweep.values import PATTERNS
 from kverify.errors import UsageError
@@ -61,7 +61,8 @@ def validate_case(description: Description, case: Case) -> None:
             {*case.layouts, *case.values, *case.options, *case.frozen} <= {*arguments, UPSTREAM}
         ),
         "it names an unknown layout or value pattern": not (
-            set(case.layouts.values()) <= {*LAYOUTS, FAR} and set(case.values.values()) <= set(PATTERNS)
+            set(case.layouts.values()) <= {*LAYOUTS, *KINDS_OF_PADDED}
+            and set(case.values.values()) <= set(PATTERNS)
         ),
         "it picks an option past the end of its list": any(
             name not in arguments or number >= arguments[name].options

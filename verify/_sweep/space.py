@@ -192,7 +192,9 @@ class Space:
         return self._halve(case, spare[0] if spare and sizes[largest] <= 256 else largest)
 
     def _halve(self, case: Case, dim: str) -> Case:
-        return resized(case, dim, self.domains[dim].halved(case.size(dim)))
+        domain, size = self.domains[dim], case.size(dim)
+        stays_round = size % 32 == 0 and size // 2 in domain
+        return resized(case, dim, size // 2 if stays_round else domain.halved(size))
 
 
 def resized(case: Case, dim: str, size: int) -> Case:

@@ -1,4 +1,4 @@
-"""The order of a sweep: the covering set, its variants, the drawn cases, then the named examples."""
+"""The order of a sweep: the covering set, the aligned cases, variants, drawn cases, then the examples."""
 
 import itertools
 import math
@@ -14,6 +14,7 @@ from kverify._describe.domains import read_leading
 from kverify._describe.settings import read_dtypes
 from kverify._describe.shapes import NoSuchShape
 from kverify._names import LEADING
+from kverify._sweep.aligned import aligned_cases
 from kverify._sweep.case import Case, Outcome
 from kverify._sweep.covering import Choice, Covering
 from kverify._sweep.drawing import draw_cases
@@ -47,6 +48,9 @@ class Sweep:
     def run(self) -> None:
         profile = self.space.profile
         self._cover()
+        for case, keep in aligned_cases(self.space, Case(self.dtype, {})) if profile.pairs else ():
+            template = self._template()
+            self._fit(replace(case, config=template.config, seed=template.seed), profile.large, keep)
         for case in variants(
             self.space, self.compared, self.trials.outputs, self.trials.tuned.values(), self.device
         ):
