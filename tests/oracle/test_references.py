@@ -203,3 +203,38 @@ def test_a_matmul_operand_near_underflow_may_round_up():
     entry = find_check("kverify/kernels/attention_backward.py::fmha_backward")
     result = entry.run("float16", make_options(device="cpu", seed=0), case=case)
     assert (result.status, result.cases) == ("passed", 1), result.message
+
+
+def test_a_backward_pass_may_get_a_sum_from_its_rounded_logarithm():
+    """In a row of zeros, torch's stored result is a whole percent off the logarithm in every element."""
+
+    def reference(x):
+        shifted = x - x.amax(-1, keepdim=True).detach()
+        return shifted - shifted.exp().sum(-1, keepdim=True).log()
+
+    sizes, layouts = {"D": 256}, {"grad.out": "expanded"}
+    case = Case(torch.bfloat16, sizes, (7,), layouts, values={"x": "zeros"}, seed=98)
+    check = kv.check(lambda x: x.log_softmax(-1), reference, {"x": "... D"})
+    result = check._run("log_softmax", "bfloat16", make_options(device="cpu", seed=0), case=case)
+    assert (result.status, result.cases) == ("passed", 1), result.message
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [
+        (torch.sigmoid, lambda x: 1 / (1 + torch.exp(-x))),
+        (lambda x: x * x.sigmoid(), lambda x: x / (1 + torch.exp(-x))),
+    ],
+)
+def test_a_sigmoid_that_is_spelled_out_may_take_its_gradient_from_its_result(kernel, reference, dtype):
+    kv.assert_matches(kernel, reference, torch.linspace(-9, 30, 999).to(dtype).requires_grad_())
+
+
+@pytest.mark.parametrize("reference", [lambda x: 1 / (1 + (-x).exp()), lambda x: x.exp() / (1 + x.exp())])
+def test_but_its_small_gradients_below_zero_still_count(reference):
+    def halved(x):
+        return (x.sigmoid().detach() + x.sigmoid()) / 2
+
+    x = torch.linspace(-20, -10, 99).bfloat16().requires_grad_()
+    assert "grad.x is wrong" in str(kv.compare(halved, reference, x))

@@ -178,6 +178,7 @@ class Expected(Expectation):
 
         found = mode.deviations(run.forward())
         overflowed = set(found) if mode.rules.operands.overflowed else set()
+        mode.recovery.apply()
         for name, output in run.outputs.items():
             mode.round_stored(output.detach(), self.pair.settings.output(name).dtype or swept)
 

@@ -11,6 +11,7 @@ from kverify._oracle.decompositions import decomposition, is_composite
 from kverify._oracle.kinds import KINDS, Kind
 from kverify._oracle.lifting import Lift
 from kverify._oracle.model import Model
+from kverify._oracle.recovery import Recovery
 from kverify._oracle.rounding import Format, Noise
 from kverify._oracle.rules import Op, Rules
 from kverify._oracle.shadows import Shadows
@@ -27,6 +28,7 @@ class Replay(Lift):
         super().__init__(device)
         self.shadows = Shadows(samples)
         self.rules = Rules(model, Noise(samples, seed, device), self.shadows)
+        self.recovery = Recovery(self.shadows)
         self.gates: set[str] = set()
 
     def deviations(self, tensors: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
@@ -90,6 +92,8 @@ class Replay(Lift):
             if narrow or argument or depth:
                 shadow = self.shadows.own(tensor)
                 shadow.narrow, shadow.argument, shadow.depth = narrow, argument, depth
+        if not self.rules.backward and any(map(self.shadows.is_noisy, results)):
+            self.recovery.follow(name, args, results[0])
         return out
 
     def _follow(

@@ -18,6 +18,8 @@ class Shadow:
     argument: str | None = None  # the one argument that it is a copy or a plain sum of
     subtracted: torch.Tensor | None = None  # the m of `x - m`
     peak: torch.Tensor | None = None  # the m of `exp(x - m)`
+    is_exponential: bool = False  # whether it is an exp, or a sum of them
+    one_plus: torch.Tensor | None = None  # the exponential that it is 1 more than
     is_softmax: bool = False
 
 
