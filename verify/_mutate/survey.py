@@ -56,7 +56,8 @@ def fingerprint(observed: Observed) -> str:
         for name, x in (results or {}).items():
             digest.update(f"{name} {type(x)}".encode())
             if type(x) is torch.Tensor:
-                digest.update(x.detach().cpu().flatten().clone().view(torch.uint8).numpy().tobytes())
+                dense = x.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+                digest.update(dense.view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
 
 
