@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--device", choices=DEVICE_NAMES)
     parser.add_argument("-n", type=int, help="worker processes")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--mutants", type=int, default=15, help="to sample from each Triton kernel")
+    parser.add_argument("--mutants", type=int, default=12, help="to sample from each Triton kernel")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep results there, and go on from them")
     return parser
 
@@ -48,7 +48,7 @@ def main() -> int:
     with (
         term_as_interrupt(),
         tempfile.TemporaryDirectory(prefix="kverify-") as scratch,
-        ThreadPoolExecutor(len(subjects)) as threads,
+        ThreadPoolExecutor(2 * given.n - 1 if given.n else len(subjects)) as threads,
         closing(Pool(str(given.n or "auto"), DEFAULT_TIMEOUT, options.device)) as pool,
     ):
         campaign = Campaign(pool, options, given.mutants, (given.keep or Path(scratch)).absolute())

@@ -34,7 +34,6 @@ _SHAPES = {
         "linear": _PRODUCT,
         "attention": {"M": 64, "N": 64, "D": 64},
         "group_norm": {"B": 4, "C": 16, "L": 128},
-        "log_softmax": _ROWS,
         "variance": _ROWS,
         "mean": _ROWS,
         "gelu": _ROWS,

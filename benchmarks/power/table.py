@@ -110,5 +110,5 @@ def summary(results: Results) -> Iterator[str]:
             others = "; ".join(found.told_apart) or "no rule"
             yield f"Missed: {each.fault.name} (told apart by {others}) {found.evidence}"
     if unfinished := len(results.faults) - len(tried):
-        yield f"{unfinished} faults were not finished. A miss takes longest, so the shares above are too high."
+        yield f"{unfinished} faults were not finished. A miss takes longest, so the shares are too high."
     yield from (f"Not carried out: {message}" for message in results.mishaps)

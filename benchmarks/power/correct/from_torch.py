@@ -104,6 +104,7 @@ def _convolution(x: Tensor, weight: Tensor) -> Tensor:
     return torch.einsum("bclw,ocw->bol", F.pad(x, (1, 1)).unfold(-1, 3, 1), weight)
 
 
+# A batch of one, since the CPU's kernel rounds each sample's share of grad.weight, which can overflow.
 convolution = kv.check(
-    lambda x, weight: F.conv1d(x, weight, padding=1), _convolution, args={"x": "2 C L", "weight": "O C 3"}
+    lambda x, weight: F.conv1d(x, weight, padding=1), _convolution, args={"x": "1 C L", "weight": "O C 3"}
 )

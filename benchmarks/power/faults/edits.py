@@ -103,7 +103,7 @@ _EDITS: dict[tuple[str, str], list[Edit]] = {
         ),
     ],
     ("log_sigmoid", "_logsigmoid_value"): [
-        Edit(kinds.CANCELLATION, "log(1 + z) for log1p(z)", " + (z - (denom - 1.0)) / denom", ""),
+        Edit(kinds.CANCELLATION, "log(1 + z) for log1p(z)", "- log1p_z", "- log(denom)"),
     ],
     ("gated_rms_norm", "layer_norm_fwd_kernel_group"): [
         Edit(kinds.EPS, "eps is outside the root", "tl.sqrt(b_var + eps)", "(tl.sqrt(b_var) + eps)"),

@@ -38,14 +38,13 @@ def _tf32(x: Tensor) -> Tensor:
     return changed(x, lambda x: (x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32))
 
 
-def _online_lse(x: Tensor) -> Tensor:
-    """Right, unless the first block is all -inf."""
-    peak = x[..., :16].amax(-1, keepdim=True)
-    return x.logsumexp(-1, keepdim=True) + (peak - peak).detach()
-
-
 def _lse_about(x: Tensor, peak: Tensor) -> Tensor:
-    return (x - peak.detach()).exp().sum(-1, keepdim=True).log() + peak.detach()
+    return (x - peak[..., None]).exp().sum(-1).log() + peak
+
+
+def _online_lse(x: Tensor) -> Tensor:
+    first = x[..., :16]
+    return torch.logaddexp(_lse_about(first, first.amax(-1)), x[..., 16:].logsumexp(-1))
 
 
 def _group_norm(spread: Kernel) -> Kernel:
@@ -130,16 +129,6 @@ _SPELLINGS: dict[str, list[tuple[str, str, Kernel]]] = {
             _group_norm(lambda x, eps: (_squares(x).mean(-1) + eps).sqrt().detach()),
         ),
     ],
-    "log_softmax": [
-        (kinds.RANGE, "the max is not subtracted", lambda x: x - x.exp().sum(-1, keepdim=True).log()),
-        (kinds.RANGE, "the log of the softmax", lambda x: x.softmax(-1).log()),
-        (
-            kinds.PADDING,
-            "padding is in the max",
-            lambda x: x - _lse_about(x, _padded(x).amax(-1, keepdim=True)),
-        ),
-        (kinds.PADDING, "padding is in the sum", lambda x: _padded(x).log_softmax(-1)[..., : x.shape[-1]]),
-    ],
     "variance": [
         (kinds.COUNT, "n for n - 1", lambda x: x.var(-1, correction=0)),
         (
@@ -190,7 +179,12 @@ _SPELLINGS: dict[str, list[tuple[str, str, Kernel]]] = {
             lambda x, weight: F.conv1d(F.pad(x, (1, 1), "replicate"), weight),
         ),
     ],
-    "logsumexp": [(kinds.INFINITIES, "a first block of -inf gives NaN", lambda x: _online_lse(x)[..., 0])],
+    "logsumexp": [
+        (kinds.RANGE, "the max is not subtracted", lambda x: x.exp().sum(-1).log()),
+        (kinds.PADDING, "padding is in the max", lambda x: _lse_about(x, _padded(x).amax(-1))),
+        (kinds.PADDING, "padding is in the sum", lambda x: _padded(x).logsumexp(-1)),
+        (kinds.INFINITIES, "a first block of -inf gives NaN", _online_lse),
+    ],
     "cross_entropy": [
         (
             kinds.INFINITIES,

@@ -97,7 +97,7 @@ _GROSS: list[tuple[str, str, Kernel]] = [
     (kinds.UNWRITTEN, "a gradient's last, partial block is never written", _before(backward=_whole_blocks)),
     (kinds.LONG, "a row is read only up to 4,096", _before(forward=_first_4096)),
 ]
-_OPS_FOR_EACH = 4  # of a gross fault, which is much the same in any op
+_OPS_FOR_EACH = 6  # of a gross fault, which is much the same in any op
 
 
 def _around(wrapper: Kernel, pair: Pair) -> Call:
