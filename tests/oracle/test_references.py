@@ -238,3 +238,11 @@ def test_but_its_small_gradients_below_zero_still_count(reference):
 
     x = torch.linspace(-20, -10, 99).bfloat16().requires_grad_()
     assert "grad.x is wrong" in str(kv.compare(halved, reference, x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_log_sigmoid_may_take_its_gradient_from_a_sigmoid(dtype):
+    def loss(x):
+        return F.binary_cross_entropy_with_logits(x, torch.ones_like(x), reduction="none")
+
+    kv.assert_matches(loss, lambda x: -F.logsigmoid(x), torch.linspace(3, 40, 99).to(dtype).requires_grad_())

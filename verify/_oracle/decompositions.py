@@ -56,6 +56,11 @@ def _add_product(
     return product + bias * beta if beta else product
 
 
+def _log_sigmoid_backward(gradient: torch.Tensor, x: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
+    """As kernels have it, and as torch does inside its binary cross entropy."""
+    return gradient * (1 - x.sigmoid())
+
+
 _OWN: dict[OpOverload, Callable[..., Any]] = {
     aten.var_mean.correction: _var_mean,
     aten.var.correction: lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
@@ -63,6 +68,7 @@ _OWN: dict[OpOverload, Callable[..., Any]] = {
     aten.std.correction: lambda *args, **kwargs: _std_mean(*args, **kwargs)[0],
     aten._safe_softmax.default: _safe_softmax,
     aten.linalg_vector_norm.default: _vector_norm,
+    aten.log_sigmoid_backward.default: _log_sigmoid_backward,
     aten.addmm.default: _add_product,
     aten.addmv.default: _add_product,
     aten.baddbmm.default: _add_product,
