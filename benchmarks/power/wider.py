@@ -16,7 +16,7 @@ from kverify._sweep.variants import Tuned
 from kverify.errors import OracleError
 
 _WIDER = Profile(
-    False, drawn=12, variants=0, minimum=0, usual=Budget(2**15), large=Budget(2**17), extremes=True
+    False, drawn=12, variants=1, minimum=0, usual=Budget(2**15), large=Budget(2**17), extremes=True
 )
 
 
