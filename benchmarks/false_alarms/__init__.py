@@ -1,0 +1,1 @@
+"""How often a correct kernel fails, over many seeds."""
