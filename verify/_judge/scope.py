@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from kverify._oracle.expected import Expected
+from kverify._sweep.placing import Inputs
 
 # With all inputs below this, an infinity in the result is meant, like the lse of an empty row. With larger
 # ones it may be float64's own overflow.
@@ -47,11 +48,15 @@ def scope_of(expected: Expected) -> Scope | None:
             if bool(ignored[name].all()):
                 return None
     gradients = finite and all(
-        fits(specified(name, exact), inputs.tensors[name.removeprefix("grad.")].values.dtype)
+        gradient_fits(name, specified(name, exact), inputs)
         for name, exact in expected.gradients.items()
         if exact is not None
     )
     return Scope(gradients, ignored)
+
+
+def gradient_fits(name: str, exact: torch.Tensor | None, inputs: Inputs) -> bool:
+    return exact is None or fits(exact, inputs.tensors[name.removeprefix("grad.")].values.dtype)
 
 
 def fits(exact: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -9,7 +9,7 @@ import torch
 from kverify._execute.execute import Gradients, Observed
 from kverify._findings import Finding
 from kverify._judge.figures import worst_of
-from kverify._judge.scope import fits, scope_of
+from kverify._judge.scope import gradient_fits, scope_of
 from kverify._judge.structure import tensor_findings
 from kverify._judge.values import FIRST_OF_MANY, Judged, model_for
 from kverify._judge.verdict import judge, judge_gradients, judge_repeat
@@ -45,10 +45,9 @@ def judge_slices(
         if findings:
             return judged, [_located(finding, window) for finding in findings]
         not_fused |= {name for name, part in tensors.items() if part.level not in LEVELS[:2]}
-        if not_fused and slices.inputs.weights:
-            not_fused = set(slices.owed)
         summed.add(window, expected, models, FIRST_OF_MANY)
-    if not whole or observed.gradients is None or not all(_is_held(summed, name) for name in shared):
+    whole = whole and all(gradient_fits(name, summed.gradients[name], slices.inputs) for name in shared)
+    if not whole or observed.gradients is None:
         return {name: part for name, part in judged.items() if defined and name in slices.shapes}, []
     shapes = {name: exact.shape for name, exact in summed.gradients.items() if exact is not None}
     ignored = {
@@ -61,11 +60,6 @@ def judge_slices(
     if not findings and observed.repeated is not None:
         findings = judge_repeat(first, {name: observed.repeated[name] for name in shared}, summed, ignored)
     return judged | tensors, findings
-
-
-def _is_held(summed: Summed, name: str) -> bool:
-    exact = summed.gradients[name]
-    return exact is None or fits(exact, summed.inputs.tensors[name.removeprefix("grad.")].values.dtype)
 
 
 def _wrong_shapes(observed: Observed, slices: Slices) -> list[Finding]:

@@ -25,6 +25,8 @@ def judge(
         return {}, []
     if findings := list(output_findings(observed.outputs, expected)):
         return {}, findings
+    if not_fused and expected.inputs.weights:  # one of so many would nearly always keep the search going
+        not_fused = expected.owed
     judged = {
         name: TensorJudge(name, observed.outputs[name], exact, ignored.get(name), expected).judge(
             name not in not_fused

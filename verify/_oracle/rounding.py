@@ -92,7 +92,8 @@ class Noise:
             )
         start = self._random.randrange(2048)
         factor = self.per_sample(self._factors[start : start + self.samples], x.ndim)
-        scaled = torch.hardshrink(x * factor, _NEGLIGIBLE)
+        scaled = x * factor
+        torch.hardshrink(scaled, _NEGLIGIBLE, out=scaled)
         bits, ulp = scaled.view(torch.int64), 1 << _FLOAT64_BITS - to.bits
         half = 0 if to.truncates else ulp // 2
         error = torch.bitwise_left_shift(bits, self.per_sample(self._shifts, x.ndim))

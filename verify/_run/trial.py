@@ -104,8 +104,6 @@ def observe(expected: Expected, scope: Scope, device: str) -> Observed:
 
 
 def verdict_on(observed: Observed, expected: Expected, scope: Scope, not_fused: Collection[str]) -> Verdict:
-    if not_fused and expected.inputs.weights:  # one of so many would nearly always keep the search going
-        not_fused = expected.owed
     tensors, findings = judge(observed, expected, scope.ignored, not_fused)
     verdict = _verdict(observed, tensors, findings, expected.owed, _upstream(expected, scope))
     return verdict if expected.inputs.is_large or expected.is_costly else replace(verdict, observed=observed)
