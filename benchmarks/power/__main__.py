@@ -4,15 +4,16 @@ import argparse
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import torch
 import triton
 
 from benchmarks.power.campaign import Campaign
-from benchmarks.power.corpus import SUBJECTS
+from benchmarks.power.corpus import SUBJECTS, Subject
 from benchmarks.power.table import summary
 from kverify._isolate.pool import Pool
 from kverify._names import DEVICE_NAMES, unknown
@@ -33,6 +34,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run(campaign: Campaign, subject: Subject) -> None:
+    with suppress(KeyboardInterrupt):  # the main thread has it too
+        campaign.run(subject)
+
+
 def main() -> int:
     given = (parser := _parser()).parse_args()
     if strangers := [name for name in given.kernels if name not in SUBJECTS]:
@@ -48,13 +54,14 @@ def main() -> int:
     with (
         term_as_interrupt(),
         tempfile.TemporaryDirectory(prefix="kverify-") as scratch,
-        ThreadPoolExecutor(2 * given.n - 1 if given.n else len(subjects)) as threads,
+        # Its threads are daemons, since one may wait for ever on jobs that an interrupt has cancelled.
+        ThreadPool(2 * given.n - 1 if given.n else len(subjects)) as threads,
         closing(Pool(str(given.n or "auto"), DEFAULT_TIMEOUT, options.device)) as pool,
     ):
         campaign = Campaign(pool, options, given.mutants, (given.keep or Path(scratch)).absolute())
         campaign.folder.mkdir(parents=True, exist_ok=True)
         try:
-            list(threads.map(campaign.run, subjects))
+            list(threads.imap_unordered(partial(_run, campaign), subjects))
             is_whole = not campaign.results.mishaps
         except KeyboardInterrupt:
             print("Interrupted: what follows is partial.")

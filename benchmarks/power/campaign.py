@@ -86,6 +86,8 @@ class Campaign:
         due = [key for key in jobs if not paths[key].exists()]
         yield from ((key, pickle.loads(paths[key].read_bytes())) for key in jobs if key not in due)
         for index, answer in self.pool.answers([jobs[key] for key in due]):
+            if answer.result and not answer.has_hung and "SIGTERM" in answer.result.message:
+                raise KeyboardInterrupt  # meant for the whole run, and no fault's doing
             if isinstance(answer.found, Mishap):
                 self.results.mishaps.append(f"{due[index][0]}: {answer.found.message}")
                 print(self.results.mishaps[-1], flush=True)

@@ -39,7 +39,7 @@ _SHAPES = {
         "gelu": _ROWS,
         "mish": _ROWS,
         "glu": _ROWS,
-        "binary_cross_entropy": _LOGITS,
+        "squared_error": _LOGITS,
         "huber": _ROWS,
         "convolution": {"C": 64, "O": 64, "L": 128},
     },

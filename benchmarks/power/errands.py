@@ -41,6 +41,10 @@ def _answer(job: Job, work: Callable[[str], object]) -> Answer:
     device = choose_device(job.options.device)
     LOWERS_ON_GPU.set(device == "cuda")
     torch.set_num_threads(1)
+    # With these defaults, torch's own kernels really are less precise on a GPU.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     try:
         found = work(device)
     except Exception:

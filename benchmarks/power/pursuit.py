@@ -7,7 +7,7 @@ from functools import cache
 from benchmarks.power.faults.fault import Fault
 from benchmarks.power.records import IDENTICAL, REJECTED, SAME, SWEEP, Catches
 from benchmarks.power.rig import Rig, rig_for
-from benchmarks.power.rules import KVERIFY, NAMES
+from benchmarks.power.rules import FUSED, KVERIFY, NAMES
 from benchmarks.power.twins import Twin, Visit, digests_of
 from benchmarks.power.wider import wider_cases
 from kverify._describe.description import Description
@@ -47,11 +47,13 @@ class Pursuit:
         found = self._through_cases(fault, cases, announce)
         if cases == SWEEP and not found.changed and found.void is None:
             found = self._through_wider_cases(fault, found, announce)
-        kept = 0
-        for key, station in list(self._stations.items()):
-            if (kept := kept + station.rig.expected.nbytes) > _KEPT_BYTES:
-                del self._stations[key]
         return found
+
+    def _forget_the_last(self) -> None:
+        """Every fault starts at the first case, so those are the ones to keep."""
+        kept = sum(station.rig.expected.nbytes for station in self._stations.values())
+        while kept > _KEPT_BYTES:
+            kept -= self._stations.popitem()[1].rig.expected.nbytes
 
     def _visits(self, fault: Fault, cases: str) -> Iterator[tuple[Twin, Visit]]:
         twins = [self._twins[cases, dtype] for dtype in fault.dtypes]
@@ -59,6 +61,7 @@ class Pursuit:
 
     def _station(self, visit: Visit) -> _Station:
         if id(visit) not in self._stations:
+            self._forget_the_last()
             rig = rig_for(self._description.pair, build_inputs(self._description, visit.case), self._device)
             assert rig is not None, "the correct kernel was compared on it"
             self._stations[id(visit)] = _Station(rig, visit)
@@ -70,7 +73,7 @@ class Pursuit:
         has_new_code = fault.mutant is None
         with fault.planted():
             for twin, visit in self._visits(fault, cases):
-                if len(found.told_apart) == len(NAMES):
+                if not _undecided(found):
                     break
                 announce(twin.alarms.dtype)
                 station, observed = self._station(visit), None
@@ -99,14 +102,19 @@ class Pursuit:
         return replace(found, void=IDENTICAL)
 
 
+def _undecided(found: Catches) -> set[str]:
+    """`fused` rejects many correct kernels by design, and judging those too would double the time."""
+    return set(NAMES) - found.told_apart.keys() - ({FUSED} & found.caught.keys())
+
+
 def _noted(found: Catches, station: _Station, twin: Twin, observed: Observed | None) -> Catches:
     """`observed` is None if the fault left this case's code as it was."""
     dtype = twin.alarms.dtype
     if observed is None or fingerprint(observed) == station.visit.fingerprint:
         rejecting = station.rejecting_twin(set(NAMES) - found.caught.keys(), twin)
         return replace(found, caught=dict.fromkeys(rejecting, dtype) | found.caught)
-    rejecting = station.rig.rejecting(observed, set(NAMES) - found.told_apart.keys())
-    telling = rejecting - station.rejecting_twin(rejecting, twin)
+    rejecting = station.rig.rejecting(observed, _undecided(found))
+    telling = rejecting - {FUSED} - station.rejecting_twin(rejecting - {FUSED}, twin)
     evidence = found.evidence
     if KVERIFY in telling:
         evidence = f"{station.rig.verdict(observed).findings[0].title}, on {encode(station.visit.case)}"

@@ -9,7 +9,7 @@ from benchmarks.power.corpus import DTYPES
 from benchmarks.power.faults.equivalents import EQUIVALENTS
 from benchmarks.power.faults.fault import HALF, SLIGHT, Fault
 from benchmarks.power.records import IDENTICAL, LABELLED, SAME, SWEEP, USUAL, Catches
-from benchmarks.power.rules import KVERIFY, NAMES
+from benchmarks.power.rules import FUSED, KVERIFY, NAMES
 
 _TITLES = {USUAL: "On one round shape, with unit-normal inputs", SWEEP: "On kverify's cases"}
 
@@ -75,6 +75,7 @@ def _by_rule(results: Results, faults: Sequence[_Tried], cases: str) -> Iterator
         ]
         for rule in NAMES
     ]
+    rows[NAMES.index(FUSED)][3:] = [""] * 4
     yield f"{_TITLES[cases]} ({sum(each.compared for each in alarms):,} cases of correct kernels):\n"
     yield from _markdown(header, rows)
 

@@ -1,5 +1,6 @@
 """Cases beyond the default sweep, on which a changed kernel may still differ from the correct one."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -9,12 +10,14 @@ from kverify._describe.description import Description
 from kverify._mutate.survey import fingerprint
 from kverify._sweep.case import Case, Outcome
 from kverify._sweep.inputs import build_inputs
+from kverify._sweep.limits import OverBudget
 from kverify._sweep.profiles import Budget, Profile
 from kverify._sweep.space import Space
 from kverify._sweep.sweep import Sweep
 from kverify._sweep.variants import Tuned
 from kverify.errors import OracleError
 
+_LONG = 70001  # past 2^16
 _WIDER = Profile(
     False, drawn=12, variants=1, minimum=0, usual=Budget(2**15), large=Budget(2**17), extremes=True
 )
@@ -47,5 +50,10 @@ def wider_cases(description: Description, dtype: str, seed: int, device: str) ->
     """Each with the fingerprint of the correct kernel's results."""
     collector = _Collector(description, device)
     # As on a CPU, since offsets past 2^31 take 8 GiB each.
-    Sweep(Space(description, _WIDER), collector, getattr(torch, dtype), seed + 1, "cpu").run()
+    Sweep(space := Space(description, _WIDER), collector, getattr(torch, dtype), seed + 1, "cpu").run()
+    for long in space.domains:
+        sizes = {dim: domain.nearest(_LONG if dim == long else 2) for dim, domain in space.domains.items()}
+        with suppress(OverBudget):
+            template = Case(getattr(torch, dtype), {}, seed=seed + 1)
+            collector.attempt(space.assemble(template, sizes, 1, {}, {}, {}), Budget(4 * _LONG))
     return collector.found

@@ -15,7 +15,7 @@ from benchmarks.power.faults.fault import MUTANT, SCALE, Fault
 from benchmarks.power.faults.sampling import sampled_faults
 from benchmarks.power.pursuit import Pursuit
 from benchmarks.power.records import IDENTICAL, SAME, SWEEP, USUAL, Alarms, Catches
-from benchmarks.power.rules import KVERIFY, NAMES, RULES, Reading
+from benchmarks.power.rules import FUSED, KVERIFY, NAMES, RULES, Reading
 from benchmarks.power.table import summary
 from benchmarks.power.twins import run_twin
 from kverify._run.options import make_options
@@ -79,11 +79,11 @@ def test_the_verdict_is_that_of_the_check_itself(factor, is_caught):
 def test_a_fault_at_ragged_sizes_gets_past_the_round_shape_alone():
     fault = replacements()["mean: padding is counted"]
     assert not pursue(fault, USUAL).caught
-    assert pursue(fault).told_apart.keys() == set(NAMES)
+    assert pursue(fault).caught.keys() == set(NAMES)
 
 
 def test_an_overwritten_input_counts_for_every_rule():
-    assert pursue(replacements()["mean: an input is overwritten"], USUAL).told_apart.keys() == set(NAMES)
+    assert pursue(replacements()["mean: an input is overwritten"], USUAL).caught.keys() == set(NAMES)
 
 
 def test_a_rule_that_rejects_the_correct_kernel_too_tells_nothing_apart():
@@ -96,7 +96,7 @@ def test_a_rule_that_rejects_the_correct_kernel_too_tells_nothing_apart():
         visits=[dataclasses.replace(visit, observed=spoilt)],
     )
     found = pursue(mean_as(lambda x: x.mean(-1) + 2), USUAL, correct)
-    assert found.caught.keys() - found.told_apart.keys() == {ALLCLOSE}
+    assert found.caught.keys() - found.told_apart.keys() == {ALLCLOSE, FUSED}
 
 
 def test_a_change_is_left_out_only_if_the_wider_search_finds_the_same_bits():

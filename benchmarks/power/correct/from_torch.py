@@ -88,6 +88,11 @@ binary_cross_entropy = kv.check(
 )
 
 
+squared_error = kv.check(
+    F.mse_loss, lambda x, target: (x - target).square().mean(), args={"x": "B V", "target": "B V"}
+)
+
+
 def _huber(x: Tensor, target: Tensor, delta: float = 1.0) -> Tensor:
     distance = (x - target).abs()
     return torch.where(distance < delta, distance.square() / 2, delta * (distance - delta / 2))

@@ -77,10 +77,6 @@ def _tanh_in_backward(x: Tensor) -> Tensor:
     return changed(F.gelu(x, approximate="tanh"), lambda _: F.gelu(x))
 
 
-def _bce(logits: Tensor, target: Tensor) -> Tensor:
-    return F.binary_cross_entropy_with_logits(logits, target, reduction="none").flatten()
-
-
 def _linear_in_16_bits(x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> Tensor:
     total = bias
     for xs, weights in zip(x.split(_BLOCK, 1), weight.split(_BLOCK, 1), strict=True):
@@ -161,14 +157,14 @@ _SPELLINGS: dict[str, list[tuple[str, str, Kernel]]] = {
     "glu": [
         (kinds.RANGE, "exp overflows", lambda x: x.chunk(2, -1)[0] * (e := x.chunk(2, -1)[1].exp()) / (1 + e))
     ],
-    "binary_cross_entropy": [
+    "squared_error": [
+        (kinds.CANCELLATION, "the square is expanded", lambda x, y: (x * x - 2 * x * y + y * y).mean()),
+        (kinds.COUNT, "n - 1 for n", lambda x, y: (x - y).square().sum() / max(x.numel() - 1, 1)),
         (
-            kinds.RANGE,
-            "the sigmoid saturates",
-            lambda x, y: -(y * x.sigmoid().log() + (1 - y) * (1 - x.sigmoid()).log()).mean(),
+            kinds.NARROW,
+            "a 16-bit accumulator",
+            lambda x, y, dtype: _running((x - y).square().flatten() / x.numel(), dtype),
         ),
-        (kinds.COUNT, "n - 1 for n", lambda x, y: _bce(x, y).sum() / max(x.numel() - 1, 1)),
-        (kinds.NARROW, "a 16-bit accumulator", lambda x, y, dtype: _running(_bce(x, y) / x.numel(), dtype)),
     ],
     "huber": [(kinds.LOGIC, "delta is ignored", lambda x, y, delta: F.huber_loss(x, y, reduction="none"))],
     "convolution": [
