@@ -1,6 +1,6 @@
 """Judges one call of the kernel against the oracle's slices, in turn."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,32 @@ from kverify._judge.structure import tensor_findings
 from kverify._judge.values import FIRST_OF_MANY, Judged, model_for
 from kverify._judge.verdict import judge, judge_gradients, judge_repeat
 from kverify._names import LEVELS
+from kverify._oracle.expected import Expected
 from kverify._oracle.slices import Slices, Summed, Window
 from kverify._oracle.upstream import masks_of
 
+Judgement = tuple[dict[str, Judged], list[Finding]]
+Judging = Generator[None, tuple[Window, Expected] | None, Judgement]
 
-def judge_slices(
-    observed: Observed, slices: Slices, not_fused: Collection[str]
-) -> tuple[dict[str, Judged], list[Finding]]:
-    """It stops at the first slice that fails. What one slice leaves undefined passes in none."""
+
+def judge_slices(observed: Observed, slices: Slices, not_fused: Collection[str]) -> Judgement:
+    steps = judging(observed, slices, not_fused)
+    try:
+        next(steps)
+        for part in slices:
+            steps.send(part)
+        while True:
+            steps.send(None)
+    except StopIteration as end:
+        judgement: Judgement = end.value
+        return judgement
+
+
+def judging(observed: Observed, slices: Slices, not_fused: Collection[str]) -> Judging:
+    """It is sent each slice and then None, so that several kernels can share one pass over the slices.
+
+    It stops at the first slice that fails. What one slice leaves undefined passes in none.
+    """
     if observed.outputs is None:
         return {}, []
     if findings := _wrong_shapes(observed, slices):
@@ -33,7 +51,8 @@ def judge_slices(
     }
     summed, not_fused, defined, whole = Summed(slices), set(not_fused), True, True
     judged: dict[str, Judged] = {}
-    for window, expected in slices:
+    while sent := (yield):
+        window, expected = sent
         scope = scope_of(expected)
         whole &= scope is not None and scope.gradients
         if scope is None:

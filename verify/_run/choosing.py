@@ -1,6 +1,5 @@
 """The checks that a command works on outside pytest, one job for each dtype. Imports no torch."""
 
-from collections.abc import Callable
 from typing import Any
 
 from _pytest.mark.expression import Expression
@@ -19,17 +18,15 @@ def chosen_jobs(pool: Pool, plan: Plan, keywords: str | None) -> list[Job]:
         Job(plan.options, plan.targets, listed.name, dtype)
         for listed in answer.listed
         for dtype in listed.dtypes
-        if not keywords
-        or listed.hides_checks
-        or Expression.compile(keywords).evaluate(_matcher(labelled(listed.name, dtype)))
+        if listed.hides_checks or is_chosen(keywords, labelled(listed.name, dtype))
     ]
     if not jobs:
         raise UsageError("no check is left after -k and --dtype. `kverify list` names those there are.")
     return jobs
 
 
-def _matcher(label: str) -> Callable[..., bool]:
+def is_chosen(keywords: str | None, label: str) -> bool:
     def matches(word: str, /, **_: Any) -> bool:
         return word.lower() in label.lower()
 
-    return matches
+    return not keywords or Expression.compile(keywords).evaluate(matches)

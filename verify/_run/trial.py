@@ -59,40 +59,56 @@ def run_trial(
     """The reference runs first, or on values that the kernel never sees, and so cannot change."""
     with _threads_for(inputs):
         inputs = with_choices(pair, inputs, device)
-        # For small tensors, launching float64 ops on a GPU takes longer than a CPU needs for them.
-        place = torch.device(device if inputs.is_large else "cpu")
         try:
-            if budget is not None:
-                return _hold_against(Expected(pair, inputs, place, Meter(budget)), device, not_fused)
-            if not cuttable(inputs):
-                return _hold_against(
-                    Expected(pair, inputs, place, Meter(room=_room(place))), device, not_fused
-                )
-            with suppress(OverMemory):
-                meter = Meter(room=PASS_BYTES[place.type] // _WITH_REPLAYS)
-                if (whole := Expected(pair, inputs, place, meter)).demand <= PASS_BYTES[place.type]:
-                    return _hold_against(whole, device, not_fused)
-                del whole
-            place = torch.device(device)
-            return _hold_against_slices(Slices(pair, inputs, place, _room(place)), device, not_fused)
+            with fitting(inputs, device):
+                oracle = oracle_for(pair, inputs, device, budget)
+                if isinstance(oracle, Slices):
+                    return _hold_against_slices(oracle, device, not_fused)
+                return hold_against(oracle, device, not_fused)
         except OverBudget:
             return Verdict(Outcome.OVERSIZED)
-        except OverMemory as over:
-            advice = "Name the dims that it can be cut along, as in independent=['B'], or make it smaller."
-            raise too_large(
-                "its float64 reference takes", _WITH_REPLAYS * over.args[0], place, advice
-            ) from None
         except OracleError:
             if 0 in (*inputs.case.sizes.values(), *inputs.case.leading):  # such as the max of nothing
                 return Verdict(Outcome.UNDEFINED)
             raise
 
 
+def oracle_for(pair: Pair, inputs: Inputs, device: str, budget: Budget | None = None) -> Expected | Slices:
+    place = _place(inputs, device)
+    if budget is not None:
+        return Expected(pair, inputs, place, Meter(budget))
+    if not cuttable(inputs):
+        return Expected(pair, inputs, place, Meter(room=_room(place)))
+    with suppress(OverMemory):
+        meter = Meter(room=PASS_BYTES[place.type] // _WITH_REPLAYS)
+        if (whole := Expected(pair, inputs, place, meter)).demand <= PASS_BYTES[place.type]:
+            return whole
+        del whole
+    place = torch.device(device)
+    return Slices(pair, inputs, place, _room(place))
+
+
+@contextmanager
+def fitting(inputs: Inputs, device: str) -> Iterator[None]:
+    """Around the oracle's work, to say what to do if that does not fit in memory."""
+    try:
+        yield
+    except OverMemory as over:
+        place = torch.device(device) if cuttable(inputs) else _place(inputs, device)
+        advice = "Name the dims that it can be cut along, as in independent=['B'], or make it smaller."
+        raise too_large("its float64 reference takes", _WITH_REPLAYS * over.args[0], place, advice) from None
+
+
+def _place(inputs: Inputs, device: str) -> torch.device:
+    """For small tensors, launching float64 ops on a GPU takes longer than a CPU needs for them."""
+    return torch.device(device if inputs.is_large else "cpu")
+
+
 def _room(device: torch.device) -> int:
     return memory_of(device) // _WITH_REPLAYS
 
 
-def _hold_against(expected: Expected, device: str, not_fused: Collection[str]) -> Verdict:
+def hold_against(expected: Expected, device: str, not_fused: Collection[str]) -> Verdict:
     if (scope := scope_of(expected)) is None:
         return Verdict(Outcome.UNDEFINED, owed=expected.owed)
     return verdict_on(observe(expected, scope, device), expected, scope, not_fused)
@@ -114,11 +130,21 @@ def _upstream(expected: Expected, scope: Scope) -> dict[str, Placed]:
 
 
 def _hold_against_slices(slices: Slices, device: str, not_fused: Collection[str]) -> Verdict:
+    observed = observe_whole(slices, device)
+    return verdict_on_slices(observed, slices, *judge_slices(observed, slices, not_fused))
+
+
+def observe_whole(slices: Slices, device: str) -> Observed:
     written = [name for name in slices.shapes if name not in slices.returned]
     observed = execute(slices.pair, slices.inputs, slices.upstream, written, device)
     if device == "cuda":
         torch.cuda.empty_cache()  # what the kernel held, which other workers may need
-    tensors, findings = judge_slices(observed, slices, not_fused)
+    return observed
+
+
+def verdict_on_slices(
+    observed: Observed, slices: Slices, tensors: dict[str, Judged], findings: Sequence[Finding]
+) -> Verdict:
     if observed.outputs is not None and not tensors and not findings:
         return Verdict(Outcome.UNDEFINED, observed.findings, owed=slices.owed)
     return _verdict(observed, tensors, findings, slices.owed, slices.upstream)

@@ -1,5 +1,6 @@
 """Runs and observes Triton launches. The only folder that may touch Triton's private names."""
 
+from kverify._triton.autotune import AS_TUNED, forget_tunings
 from kverify._triton.coverage import Coverage
 from kverify._triton.launchers import LOWERS_ON_GPU
 from kverify._triton.lowering import Lowered
@@ -12,12 +13,14 @@ from kverify._triton.targets import SHARED_MEMORY
 TARGETS = tuple(SHARED_MEMORY)
 
 __all__ = [
+    "AS_TUNED",
     "LOWERS_ON_GPU",
     "TARGETS",
     "Coverage",
     "Launches",
     "Lowered",
     "Source",
+    "forget_tunings",
     "importing",
     "interpret",
     "rewritten",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kverify._poison import poisoned_allocations
-from kverify._triton.autotune import Tuning
+from kverify._triton.autotune import AS_TUNED, Tuning
 from kverify._triton.internals import Autotuner, JITFunction
 from kverify._triton.launchers import CpuLauncher, GpuLauncher
 from kverify._triton.machine.state import Rules
@@ -81,7 +81,8 @@ def _taken_over(launcher: CpuLauncher | GpuLauncher, tuning: Tuning) -> Iterator
 
     _launchers.append(launcher)
     try:
-        with patched([(JITFunction, "run", launch), (Autotuner, "run", tune), DISGUISE]):
+        forced = [] if AS_TUNED.get() else [(Autotuner, "run", tune)]
+        with patched([(JITFunction, "run", launch), *forced, DISGUISE]):
             yield
     finally:
         _launchers.pop()

@@ -1,0 +1,1 @@
+"""`kverify bench`: the implementations of each op, timed side by side."""
