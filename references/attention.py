@@ -33,7 +33,18 @@ def _scores(q: torch.Tensor, k: torch.Tensor, causal: bool, scale: float | None)
     return scores.masked_fill(future, -torch.inf)
 
 
-@kv.op(args=_ARGS, outputs={"out.1": torch.float32}, examples=_model("grad.out"))
+def _pairs(Mq: int, Mkv: int, causal: bool) -> int:
+    """Of a query and a key that it sees, in one head."""
+    return sum(min(i + 1, Mkv) for i in range(Mq)) if causal else Mq * Mkv
+
+
+@kv.op(
+    args=_ARGS,
+    outputs={"out.1": torch.float32},
+    independent=["B", "H"],
+    examples=_model("grad.out"),
+    work=kv.Work(flops=lambda B, H, Mq, Mkv, K, Kv, causal: 2 * B * H * _pairs(Mq, Mkv, causal) * (K + Kv)),
+)
 def fmha(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False, scale: float | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -59,6 +70,9 @@ def _saved_lse(q: torch.Tensor, k: torch.Tensor, causal: bool, scale: float | No
     },
     grad=False,
     examples=_model("grad_out"),
+    work=kv.Work(
+        flops=lambda B, H, Mq, Mkv, K, Kv, causal: 2 * B * H * _pairs(Mq, Mkv, causal) * (3 * K + 2 * Kv)
+    ),
 )
 def fmha_backward(
     q: torch.Tensor,

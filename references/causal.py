@@ -42,11 +42,16 @@ def attend(
     return torch.where(sees, scores.masked_fill(sees & ~visible, -torch.inf).softmax(-1) @ v, 0)
 
 
+def _flops(lengths: torch.Tensor, H: int, D: int) -> int:
+    return sum(2 * H * D * length * (length + 1) for length in lengths.tolist())
+
+
 @kv.op(
     args=PADDED_ARGS,
     grad=False,
     independent=["B", "H"],
     examples={"model": kv.Example(MODEL_DIMS, options=MODEL_OPTIONS, dtypes=[torch.float16])},
+    work=kv.Work(flops=lambda seqlens, H, D: _flops(seqlens, H, D)),
 )
 def causal_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seqlens: torch.Tensor, scale: float | None = None
@@ -70,6 +75,7 @@ def causal_attention(
             dtypes=[torch.float16],
         )
     },
+    work=kv.Work(flops=lambda cu_seqlens, H, D: _flops(cu_seqlens.diff(), H, D)),
 )
 def varlen_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cu_seqlens: torch.Tensor, scale: float | None = None

@@ -9,6 +9,7 @@ from kverify.references.transformer import rms_norm
 _STATE = kv.Tensor("B H D E", dtype=torch.float32)
 _SLOPE = kv.Tensor("H 1 1", dtype=torch.float32, sign=1, scale=0.1)
 _NEW_STATE = {"out.1": torch.float32}
+_WORK = kv.Work(bytes=lambda q, v, state: 2 * (q.nbytes + v.nbytes + state.nbytes))
 
 
 def lightning_slopes(heads: int) -> torch.Tensor:
@@ -38,6 +39,7 @@ def _step(
     grad=False,
     independent=["B", "H"],
     examples=_models({"slope": lightning_slopes(64)}),
+    work=_WORK,
 )
 def lightning_decode(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, state: torch.Tensor, slope: torch.Tensor
@@ -53,6 +55,7 @@ def lightning_decode(
     grad=False,
     independent=["B", "H"],
     examples=_models({"slope": lightning_slopes(64)}, T=64),
+    work=_WORK,
 )
 def lightning_decode_steps(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, state: torch.Tensor, slope: torch.Tensor

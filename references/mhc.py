@@ -26,6 +26,7 @@ def _fp32(shape: str) -> kv.Tensor:
     outputs=dict.fromkeys(["out.0", "out.1", "out.2"], torch.float32),
     independent="...",
     examples=_MODEL,
+    work=kv.Work(bytes=lambda x, phi: x.nbytes + phi.nbytes),
 )
 def mhc_coeffs(
     x: torch.Tensor,
@@ -52,7 +53,12 @@ def mhc_coeffs(
     return h_pre, h_post, h_res
 
 
-@kv.op(args={"x": "... n C", "h_pre": _fp32("... n")}, independent="...", examples=_MODEL)
+@kv.op(
+    args={"x": "... n C", "h_pre": _fp32("... n")},
+    independent="...",
+    examples=_MODEL,
+    work=kv.Work(bytes=lambda x, h_pre, n: x.nbytes + h_pre.nbytes + x.nbytes // n),
+)
 def mhc_pre(x: torch.Tensor, h_pre: torch.Tensor) -> torch.Tensor:
     """The streams' mix that the inner block reads, [..., C]."""
     return (h_pre[..., None] * x).sum(-2).to(x.dtype)
@@ -62,6 +68,7 @@ def mhc_pre(x: torch.Tensor, h_pre: torch.Tensor) -> torch.Tensor:
     args={"x": "... n C", "f_out": "... C", "h_post": _fp32("... n"), "h_res": _fp32("... n n")},
     independent="...",
     examples=_MODEL,
+    work=kv.Work(bytes=lambda x, f_out, h_res: 2 * x.nbytes + f_out.nbytes + h_res.nbytes),
 )
 def mhc_post_res(
     x: torch.Tensor, f_out: torch.Tensor, h_post: torch.Tensor, h_res: torch.Tensor

@@ -25,6 +25,7 @@ def _logits(values: torch.Tensor, queries: torch.Tensor, eps: float) -> torch.Te
     outputs={"out.1": torch.float32},
     independent=["B", "T"],
     examples={"model": kv.Example({"N": 4, "S": 8, "B": 64, "T": 2048, "D": 512}, dtypes=[torch.bfloat16])},
+    work=kv.Work(bytes=lambda values, S, B, T: values.nbytes + S * (values[0].nbytes + 4 * B * T)),
 )
 def attn_res_phase1(
     values: torch.Tensor, queries: torch.Tensor, eps: float = 2**-23
@@ -44,6 +45,7 @@ def attn_res_phase1(
     },
     independent=["B", "T"],
     examples={"model": kv.Example({"B": 64, "T": 2048, "D": 512}, dtypes=[torch.bfloat16])},
+    work=kv.Work(bytes=lambda partial, lse: 3 * partial.nbytes + lse.nbytes),
 )
 def attn_res_phase2(
     partial: torch.Tensor, query: torch.Tensor, out: torch.Tensor, lse: torch.Tensor, eps: float = 2**-23

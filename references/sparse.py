@@ -65,6 +65,7 @@ def _is_a_best_choice(
     outputs={"out": kv.Output(judge=_is_a_best_choice)},
     independent=["B", "H"],
     examples=_MODEL,
+    work=kv.Work(bytes=lambda q, k: q.nbytes + k.nbytes),
 )
 def block_topk_index(
     q: torch.Tensor, k: torch.Tensor, top_k: int, block_m: int = 64, block_n: int = 64
@@ -77,6 +78,13 @@ def block_topk_index(
 def _any_index(B: int, H: int, N: int, kept: int, block_m: int, block_n: int) -> torch.Tensor:
     order = torch.rand(B, H, -(-N // block_m), -(-N // block_n)).argsort()
     return order[..., :kept].sort().values.int()
+
+
+def _flops(seqlens: torch.Tensor, block_index: torch.Tensor, D: int, block_m: int, block_n: int) -> int:
+    """For each pair of a query and a key that it sees."""
+    rows = torch.arange(block_index.shape[2] * block_m).view(-1, 1, block_m)
+    seen = (rows + 1 - block_index[..., None] * block_n).clamp(0, block_n)
+    return 4 * D * int((seen * (rows < seqlens.view(-1, 1, 1, 1, 1))).sum())
 
 
 def _first_mask(block_index: torch.Tensor, N: int, block_n: int) -> torch.Tensor:
@@ -95,6 +103,7 @@ def _first_mask(block_index: torch.Tensor, N: int, block_n: int) -> torch.Tensor
     grad=False,
     independent=["B", "H"],
     examples={"model": kv.Example({**MODEL_DIMS, "kept": 5}, options=MODEL_OPTIONS, dtypes=[torch.float16])},
+    work=kv.Work(flops=_flops),
     pictures={"block mask of the first head": _first_mask},
 )
 def block_sparse_attention(

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         Output,
         Scalar,
         Tensor,
+        Work,
     )
     from kverify._report.report import Report
     from kverify._run.targets import checks_in
@@ -40,6 +41,7 @@ __all__ = [
     "Report",
     "Scalar",
     "Tensor",
+    "Work",
     "assert_matches",
     "check",
     "checks_in",

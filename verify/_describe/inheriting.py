@@ -13,7 +13,7 @@ from kverify._describe.specs import Example
 ATTRIBUTE = "__kverify_settings__"  # on a reference
 # These merge entry by entry, so that a kernel can narrow one dim and keep the op's others.
 _MERGED = ("args", "dims", "outputs", "examples")
-_OF_A_CLASS = ("args", "dims", "examples", "independent")
+_OF_A_CLASS = ("args", "dims", "examples", "independent", "work")
 # For these, None takes the op's setting back. For the others it means that none is given.
 _NULLABLE = ("inner_dtype", "atol", "rtol", "reference_backward", "kernel_backward", "skip")
 

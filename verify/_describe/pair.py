@@ -68,6 +68,9 @@ def _validate_functions(settings: Settings, scope: list[str]) -> None:
             validate_by_name(f"the `when` of the known fault {fault.reason!r}", fault.when, scope)
     for title, picture in settings.pictures.items():
         validate_by_name(f"the picture {title!r}", picture, scope)
+    for name, count in vars(settings.work).items():
+        if count is not None:
+            validate_by_name(f"the count of {name} in `work`", count, scope)
     for name in ("reference_backward", "kernel_backward"):
         if (backward := getattr(settings, name)) is not None:
             validate_by_name(name, backward, [*scope, "out", "grad_out"])

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import torch
 
-from kverify._describe.specs import Example, KnownFault, Output
+from kverify._describe.specs import Example, KnownFault, Output, Work
 from kverify._dtypes import SWEPT, swept_dtype
 from kverify._names import DTYPE_NAMES, LEVELS, covers, unknown
 from kverify._triton import TARGETS
@@ -33,6 +33,7 @@ class SettingsDict(TypedDict, total=False):
     kernel_backward: Callable[..., Any] | None
     examples: Mapping[str, Example]
     independent: Names
+    work: Work
     known_faults: Sequence[KnownFault]
     pictures: Mapping[str, Callable[..., torch.Tensor]]
     compile_for: Names
@@ -63,6 +64,7 @@ class Settings:
     kernel_backward: Callable[..., Any] | None = None
     examples: Mapping[str, Example] = field(default_factory=dict)
     independent: tuple[str, ...] = ()
+    work: Work = field(default_factory=Work)
     known_faults: tuple[KnownFault, ...] = ()
     pictures: Mapping[str, Callable[..., torch.Tensor]] = field(default_factory=dict)
     compile_for: tuple[str, ...] = (DEFAULT_TARGET,)
@@ -190,6 +192,13 @@ def _known_fault(value: Any) -> KnownFault:
     return fault
 
 
+def _work(value: Any) -> Work:
+    work: Work = _of(Work, "a kv.Work")(value)
+    _function(work.flops)
+    _function(work.bytes)
+    return work
+
+
 _READERS: dict[str, Callable[[Any], Any]] = {
     "dims": _mapping,
     "dtypes": read_dtypes,
@@ -209,6 +218,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
         name: _of(Example, "a kv.Example")(item) for name, item in _mapping(value).items()
     },
     "independent": _names,
+    "work": _work,
     "known_faults": lambda value: tuple(map(_known_fault, _listed(value))),
     "pictures": lambda value: {
         str(title): _of(Callable, "a function")(item) for title, item in _mapping(value).items()

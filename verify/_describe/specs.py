@@ -138,6 +138,18 @@ class Example:
     dtypes: Sequence[torch.dtype | str] | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """What one forward pass must do, from which `kverify bench` gives TFLOP/s and GB/s.
+
+    Each function returns a count, from the dims and arguments that its parameters name. `bytes` are those
+    read and written together.
+    """
+
+    flops: Callable[..., float] | None = None
+    bytes: Callable[..., float] | None = None
+
+
 @dataclass(frozen=True)
 class KnownFault:
     """A failure that is expected, and must occur.
