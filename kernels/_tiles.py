@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def load_tile(
+def load_narrow(
     ptr: tl.tensor,
     stride_row: tl.tensor,
     rows: tl.tensor,
@@ -15,7 +15,19 @@ def load_tile(
 ) -> tl.tensor:
     """Zeros outside the tensor. `rows` is int64 wherever the tensor may be large."""
     mask = (rows[:, None] < n_rows) & (cols[None, :] < n_cols)
-    return tl.load(ptr + rows[:, None] * stride_row + cols[None, :], mask, other=0.0).to(tl.float32)
+    return tl.load(ptr + rows[:, None] * stride_row + cols[None, :], mask, other=0.0)
+
+
+@triton.jit
+def load_tile(
+    ptr: tl.tensor,
+    stride_row: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    n_rows: tl.tensor,
+    n_cols: tl.tensor,
+) -> tl.tensor:
+    return load_narrow(ptr, stride_row, rows, cols, n_rows, n_cols).to(tl.float32)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 
 import kverify as kv
 from kverify import references
-from kverify.kernels._operands import as_rows, require, require_floats, tile
+from kverify.kernels._operands import as_rows, cdiv, require, require_floats, tile
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def _backward(
 def _launch(kernel: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
     n_rows, n_cols = inputs[0].shape
     block_rows, block_cols = tile(n_cols, 1024)
-    grid = (triton.cdiv(n_rows, block_rows) * triton.cdiv(n_cols, block_cols),)
+    grid = (cdiv(n_rows, block_rows) * cdiv(n_cols, block_cols),)
     kernel[grid](*inputs, *outputs, *(x.stride(0) for x in inputs), n_rows, n_cols, block_rows, block_cols)
 
 
@@ -92,7 +92,7 @@ class _SwiGlu(torch.autograd.Function):
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     """`silu(gate) * up`."""
     require_floats(gate=gate, up=up)
-    require(gate.shape == up.shape, f"gate {tuple(gate.shape)} and up {tuple(up.shape)} must have one shape")
-    require(gate.dtype == up.dtype, f"gate and up must have one dtype, not {gate.dtype} and {up.dtype}")
-    out: torch.Tensor = _SwiGlu.apply(*torch.atleast_1d(gate, up))
-    return out if gate.ndim else out.squeeze(0)
+    require(gate.shape == up.shape, "gate {} and up {} must have one shape", gate, up)
+    require(gate.dtype == up.dtype, "gate and up must have one dtype, not {} and {}", gate.dtype, up.dtype)
+    out: torch.Tensor = _SwiGlu.apply(gate, up) if gate.ndim else _SwiGlu.apply(gate[None], up[None])[0]
+    return out

@@ -10,19 +10,12 @@ import triton.language as tl
 import kverify as kv
 from kverify import references
 from kverify.kernels import _heads
-from kverify.kernels._heads import LOG2_E, is_visible, load_rows, my_block, store_rows
-from kverify.kernels._operands import require, require_floats
+from kverify.kernels._heads import LOG2_E, Tiles, head_of, is_visible, load_rows, my_block, store_rows
+from kverify.kernels._operands import cdiv, dense, require, require_floats
 
 _MAX_SPLITS = 65535  # a grid's second axis
-
-
-@triton.jit
-def _tile_gradients(
-    scores: tl.tensor, dp: tl.tensor, lse: tl.tensor, delta: tl.tensor, visible: tl.tensor, scale: tl.tensor
-) -> tl.tuple:
-    """P and dS."""
-    p = tl.where(visible, tl.exp2((scores * scale - lse) * LOG2_E), 0.0)
-    return p, tl.where(visible, scale * p * (dp - delta), 0.0)
+_FOR_KEYS = Tiles(64, 128, 8, 3)
+_FOR_QUERIES = Tiles(128, 64, 8, 3)
 
 
 @triton.jit(do_not_specialize=_heads.UNSPECIALISED)
@@ -45,33 +38,31 @@ def _backward_keys(
     scale: tl.tensor,
     CAUSAL: tl.constexpr,
     CHANNELS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """Its tiles are [keys, queries], so that both sums over queries are plain dots."""
-    batch, head, first = my_block(n_keys, n_heads, BLOCK)
-    keys = first + tl.arange(0, BLOCK)
-    k = load_rows(k_ptr, k_strides, batch, head, keys, n_keys, CHANNELS)
-    v = load_rows(v_ptr, v_strides, batch, head, keys, n_keys, CHANNELS)
-    dk = tl.zeros([BLOCK, CHANNELS], tl.float32)
-    dv = tl.zeros([BLOCK, CHANNELS], tl.float32)
+    batch, head, first = my_block(n_keys, n_heads, BLOCK_N)
+    k = load_rows(head_of(k_ptr, k_strides, batch, head), first, n_keys, BLOCK_N, CHANNELS)
+    v = load_rows(head_of(v_ptr, v_strides, batch, head), first, n_keys, BLOCK_N, CHANNELS)
+    q_head, grad_head = head_of(q_ptr, q_strides, batch, head), head_of(grad_ptr, grad_strides, batch, head)
+    dk = tl.zeros([BLOCK_N, CHANNELS], tl.float32)
+    dv = tl.zeros([BLOCK_N, CHANNELS], tl.float32)
     row_start = (batch * n_heads + head) * n_queries
-    for start in range(first if CAUSAL else 0, n_queries, BLOCK):
-        queries = start + tl.arange(0, BLOCK)
-        real = queries < n_queries
-        q = load_rows(q_ptr, q_strides, batch, head, queries, n_queries, CHANNELS)
-        grad = load_rows(grad_ptr, grad_strides, batch, head, queries, n_queries, CHANNELS)
-        p, ds = _tile_gradients(
-            tl.dot(k, tl.trans(q), input_precision="ieee"),
-            tl.dot(v, tl.trans(grad), input_precision="ieee"),
-            tl.load(lse_ptr + row_start + queries, real, other=0.0)[None, :],
-            tl.load(delta_ptr + row_start + queries, real, other=0.0)[None, :],
-            is_visible(queries[None, :], keys[:, None], n_keys, CAUSAL) & real[None, :],
-            scale,
-        )
+    for start in range(first if CAUSAL else 0, n_queries, BLOCK_M):
+        queries = start + tl.arange(0, BLOCK_M)
+        q = load_rows(q_head, start, n_queries, BLOCK_M, CHANNELS)
+        grad = load_rows(grad_head, start, n_queries, BLOCK_M, CHANNELS)
+        lse = tl.load(lse_ptr + row_start + queries, queries < n_queries, other=0.0)
+        delta = tl.load(delta_ptr + row_start + queries, queries < n_queries, other=0.0)
+        p = tl.exp2((tl.dot(k, tl.trans(q), input_precision="ieee") * scale - lse[None, :]) * LOG2_E)
+        if CAUSAL:  # the rows past the end need no mask, since their q and grad are zero
+            p = tl.where(first + tl.arange(0, BLOCK_N)[:, None] <= queries[None, :], p, 0.0)
         dv = tl.dot(p.to(grad.dtype), grad, dv, input_precision="ieee")
+        ds = scale * p * (tl.dot(v, tl.trans(grad), input_precision="ieee") - delta[None, :])
         dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
-    store_rows(dk_ptr, dk, batch, head, n_heads, keys, n_keys)
-    store_rows(dv_ptr, dv, batch, head, n_heads, keys, n_keys)
+    store_rows(dk_ptr, dk, batch, head, n_heads, first, n_keys)
+    store_rows(dv_ptr, dv, batch, head, n_heads, first, n_keys)
 
 
 @triton.jit(do_not_specialize=_heads.UNSPECIALISED)
@@ -94,32 +85,29 @@ def _backward_queries(
     scale: tl.tensor,
     CAUSAL: tl.constexpr,
     CHANNELS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """The programs along the second axis take the key blocks in turn, and each writes a partial sum."""
-    batch, head, first = my_block(n_queries, n_heads, BLOCK)
-    queries, split = first + tl.arange(0, BLOCK), tl.program_id(1)
-    q = load_rows(q_ptr, q_strides, batch, head, queries, n_queries, CHANNELS)
-    grad = load_rows(grad_ptr, grad_strides, batch, head, queries, n_queries, CHANNELS)
+    batch, head, first = my_block(n_queries, n_heads, BLOCK_M)
+    q = load_rows(head_of(q_ptr, q_strides, batch, head), first, n_queries, BLOCK_M, CHANNELS)
+    grad = load_rows(head_of(grad_ptr, grad_strides, batch, head), first, n_queries, BLOCK_M, CHANNELS)
+    k_head, v_head = head_of(k_ptr, k_strides, batch, head), head_of(v_ptr, v_strides, batch, head)
+    queries, split = first + tl.arange(0, BLOCK_M), tl.program_id(1)
     rows = (batch * n_heads + head) * n_queries + queries
     lse = tl.load(lse_ptr + rows, queries < n_queries, other=0.0)
     delta = tl.load(delta_ptr + rows, queries < n_queries, other=0.0)
-    dq = tl.zeros([BLOCK, CHANNELS], tl.float32)
-    end = tl.minimum(first + BLOCK, n_keys) if CAUSAL else n_keys
-    for start in range(split * BLOCK, end, tl.num_programs(1) * BLOCK):
-        keys = start + tl.arange(0, BLOCK)
-        k = load_rows(k_ptr, k_strides, batch, head, keys, n_keys, CHANNELS)
-        v = load_rows(v_ptr, v_strides, batch, head, keys, n_keys, CHANNELS)
-        _, ds = _tile_gradients(
-            tl.dot(q, tl.trans(k), input_precision="ieee"),
-            tl.dot(grad, tl.trans(v), input_precision="ieee"),
-            lse[:, None],
-            delta[:, None],
-            is_visible(queries[:, None], keys[None, :], n_keys, CAUSAL),
-            scale,
-        )
+    dq = tl.zeros([BLOCK_M, CHANNELS], tl.float32)
+    end = tl.minimum(first + BLOCK_M, n_keys) if CAUSAL else n_keys
+    for start in range(split * BLOCK_N, end, tl.num_programs(1) * BLOCK_N):
+        k = load_rows(k_head, start, end, BLOCK_N, CHANNELS)
+        v = load_rows(v_head, start, end, BLOCK_N, CHANNELS)
+        p = tl.exp2((tl.dot(q, tl.trans(k), input_precision="ieee") * scale - lse[:, None]) * LOG2_E)
+        keys = start + tl.arange(0, BLOCK_N)
+        p = tl.where(is_visible(queries[:, None], keys[None, :], end, CAUSAL), p, 0.0)
+        ds = scale * p * (tl.dot(grad, tl.trans(v), input_precision="ieee") - delta[:, None])
         dq = tl.dot(ds.to(k.dtype), k, dq, input_precision="ieee")
-    store_rows(dq_ptr + split.to(tl.int64) * stride_split, dq, batch, head, n_heads, queries, n_queries)
+    store_rows(dq_ptr + split.to(tl.int64) * stride_split, dq, batch, head, n_heads, first, n_queries)
 
 
 @kv.implements(
@@ -146,44 +134,28 @@ def fmha_backward(
     require_floats(lse=lse, grad_out=grad_out, delta=delta)
     (batch, n_queries, n_heads, key_size), n_keys, value_size = q.shape, k.shape[1], v.shape[3]
     out_shape, rows = (batch, n_queries, n_heads, value_size), (batch, n_heads, n_queries)
+    fits = grad_out.shape == out_shape and grad_out.dtype == q.dtype
+    require(fits, "grad_out must be {} in {}", out_shape, q.dtype)
+    require(delta.shape == rows, "delta must be {}, not {}", rows, delta)
+    fits = lse.ndim == 3 and lse[..., :n_queries].shape == rows
+    require(fits, "lse must be {} or longer, not {}", rows, lse)
     require(
-        grad_out.shape == out_shape and grad_out.dtype == q.dtype,
-        f"grad_out must be {out_shape} in {q.dtype}",
+        1 <= key_splits <= _MAX_SPLITS, "key_splits must be from 1 to {}, not {}", _MAX_SPLITS, key_splits
     )
-    require(delta.shape == rows, f"delta must be {rows}, not {tuple(delta.shape)}")
-    require(
-        lse.ndim == 3 and lse[..., :n_queries].shape == rows,
-        f"lse must be {rows} or longer, not {tuple(lse.shape)}",
-    )
-    require(1 <= key_splits <= _MAX_SPLITS, f"key_splits must be from 1 to {_MAX_SPLITS}, not {key_splits}")
-
-    channels = _heads.channels_for(q, v)
-    operands = [_heads.aligned(x, channels) for x in (q, k, v, grad_out)]
-    # New tensors, so that their addresses are aligned whatever was given.
-    saved = [
-        x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        for x in (lse[..., :n_queries], delta)
-    ]
-    block = _heads.block_size(operands[0], max(n_queries, n_keys))
+    lse, delta = dense(lse[..., :n_queries].float()), dense(delta.float())
     scale = key_size**-0.5 if scale is None else float(scale)
-    shared = (
-        *(x.stride()[:3] for x in operands),
-        n_heads,
-        n_queries,
-        n_keys,
-        scale,
-        bool(causal),
-        channels,
-        block,
-    )
+    q, k, v, _ = operands = _heads.aligned(q, k, v, grad_out)
+    shared = *_heads.strides(operands), n_heads, n_queries, n_keys, scale, bool(causal)
 
-    dk, dv = k.new_empty(operands[1].shape), v.new_empty(operands[2].shape)
-    _backward_keys[(batch * n_heads * triton.cdiv(n_keys, block),)](
-        *operands, *saved, dk, dv, *shared, num_stages=2
+    dk, dv = k.new_empty(k.shape), v.new_empty(v.shape)
+    tiles = _heads.tiles(q, max(n_queries, n_keys), _FOR_KEYS)
+    _backward_keys[(batch * n_heads * cdiv(n_keys, tiles["BLOCK_N"]),)](
+        *operands, lse, delta, dk, dv, *shared, **tiles
     )
-    partials = q.new_empty(key_splits, *operands[0].shape, dtype=torch.float32)
-    _backward_queries[(batch * n_heads * triton.cdiv(n_queries, block), key_splits)](
-        *operands, *saved, partials, partials.stride(0), *shared, num_stages=2
+    dq = q.new_empty(q.shape) if key_splits == 1 else lse.new_empty(key_splits, *q.shape)
+    tiles = _heads.tiles(q, max(n_queries, n_keys), _FOR_QUERIES)
+    _backward_queries[(batch * n_heads * cdiv(n_queries, tiles["BLOCK_M"]), key_splits)](
+        *operands, lse, delta, dq, q.numel(), *shared, **tiles
     )
-    dq = partials[..., :key_size].sum(0).to(q.dtype)
-    return dq, dk[..., :key_size].contiguous(), dv[..., :value_size].contiguous()
+    dq = dq if key_splits == 1 else dq.sum(0).to(q.dtype)
+    return _heads.trimmed(dq, key_size), _heads.trimmed(dk, key_size), _heads.trimmed(dv, value_size)

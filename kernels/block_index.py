@@ -6,7 +6,7 @@ import triton.language as tl
 
 import kverify as kv
 from kverify import references
-from kverify.kernels._operands import dense, require, require_floats
+from kverify.kernels._operands import cdiv, dense, require, require_floats
 from kverify.kernels._tiles import load_tile, store_tile
 
 BLOCK_SIZES = {"block_m": [64, 16, 24, 128], "block_n": [64, 16, 7, 128]}  # any size will do
@@ -97,10 +97,8 @@ def _select(
 
 def _means(x: torch.Tensor, block: int) -> torch.Tensor:
     *heads, n_rows, size = x.shape
-    means = x.new_empty(*heads, triton.cdiv(n_rows, block), size, dtype=torch.float32)
-    _block_means[(means.shape[:3].numel(), triton.cdiv(size, _TILE))](
-        dense(x), means, n_rows, size, block, _TILE
-    )
+    means = x.new_empty(*heads, cdiv(n_rows, block), size, dtype=torch.float32)
+    _block_means[(means.shape[:3].numel(), cdiv(size, _TILE))](dense(x), means, n_rows, size, block, _TILE)
     return means
 
 
@@ -112,16 +110,18 @@ def block_topk_index(
     require_floats(q=q, k=k)
     require(
         q.ndim == 4 and q.shape == k.shape,
-        f"expected q and k of one shape [B, H, N, D], not {tuple(q.shape)} and {tuple(k.shape)}",
+        "expected q and k of one shape [B, H, N, D], not {} and {}",
+        *(q, k),
     )
     require(
         min(top_k, block_m, block_n) >= 1,
-        f"top_k, block_m and block_n must be at least 1, not {top_k}, {block_m} and {block_n}",
+        "top_k, block_m and block_n must be at least 1, not {}, {} and {}",
+        *(top_k, block_m, block_n),
     )
     q_means, k_means = _means(q, block_m), _means(k, block_n)
     (batch, n_heads, q_blocks, size), k_blocks = q_means.shape, k_means.shape[2]
     scores = q_means.new_empty(batch, n_heads, q_blocks, k_blocks)
-    tiles = batch * n_heads * triton.cdiv(q_blocks, _TILE) * triton.cdiv(k_blocks, _TILE)
+    tiles = batch * n_heads * cdiv(q_blocks, _TILE) * cdiv(k_blocks, _TILE)
     _scores[(tiles,)](q_means, k_means, scores, q_blocks, k_blocks, size, block_m, block_n, _TILE)
     index = q.new_empty(batch, n_heads, q_blocks, min(top_k, k_blocks), dtype=torch.int32)
     _select[(batch * n_heads * q_blocks,)](scores, index, k_blocks, index.shape[3], _SCAN, num_warps=1)

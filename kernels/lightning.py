@@ -6,7 +6,7 @@ import triton.language as tl
 
 import kverify as kv
 from kverify import references
-from kverify.kernels._operands import require, require_floats, require_no_gradient, require_shapes
+from kverify.kernels._operands import cdiv, require, require_floats, require_no_gradient, require_shapes
 
 _BLOCK = 32
 # The state is nearly all the traffic. Knowing more of the small tensors would gain nothing but compiles.
@@ -88,17 +88,18 @@ def lightning_decode_into(
     """`lightning_decode`, into the caller's buffers. `new_state` may be `state` itself."""
     require_floats(q=q, k=k, v=v, state=state, slope=slope, out=out, new_state=new_state)
     require_no_gradient("lightning_decode", q, k, v, state, slope)
-    require(state.ndim == 4, f"state must be [B, H, D, E], not {tuple(state.shape)}")
+    require(state.ndim == 4, "state must be [B, H, D, E], not {}", state)
     require(state.dtype == new_state.dtype == torch.float32, "state and new_state must be float32")
     batch, n_heads, key_size, value_size = state.shape
     keys, values = (batch, n_heads, 1, key_size), (batch, n_heads, 1, value_size)
     require_shapes(q=(q, keys), k=(k, keys), v=(v, values), slope=(slope, (n_heads, 1, 1)))
     require_shapes(out=(out, values), new_state=(new_state, state.shape))
-    _step[(batch * n_heads * triton.cdiv(value_size, _BLOCK),)](
+    _step[(batch * n_heads * cdiv(value_size, _BLOCK),)](
         *(q, k, v, out, slope, state, new_state),
         *(x.stride(axis) for x in (q, k, v, out) for axis in (0, 1, 3)),
         *(slope.stride(0), state.stride(), new_state.stride()),
         *(n_heads, key_size, value_size, _BLOCK),
+        num_warps=1,  # each thread then has eight loads in flight
     )
 
 
@@ -119,7 +120,8 @@ def lightning_decode_steps(
     """One step for each of the T rows of q, k and v. Returns every step's result, and the last state."""
     require(
         q.ndim == k.ndim == v.ndim == 4 and q.shape[2] == k.shape[2] == v.shape[2] > 0,
-        f"q, k and v need the same steps, not {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}",
+        "q, k and v need the same steps, not {}, {} and {}",
+        *(q, k, v),
     )
     out, new_state = q.new_empty(v.shape), state.new_empty(state.shape)
     for q_t, k_t, v_t, out_t in zip(*(x.split(1, 2) for x in (q, k, v, out)), strict=True):

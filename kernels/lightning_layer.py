@@ -26,8 +26,8 @@ class LightningLayer(nn.Module):
 
     def __init__(self, hidden: int, H: int, D: int, E: int, activation: str = "silu") -> None:
         super().__init__()
-        require(activation in ("silu", "gelu"), f"activation must be 'silu' or 'gelu', not {activation!r}")
-        require(H >= 1, f"H must be at least 1, not {H}")
+        require(activation in ("silu", "gelu"), "activation must be 'silu' or 'gelu', not {!r}", activation)
+        require(H >= 1, "H must be at least 1, not {}", H)
         self.activation, self.parts = getattr(F, activation), (D, 2 * D)
         self.slope = _slopes(H)  # no buffer, so that it stays fp32 when the module is cast
         self.norm = nn.Parameter(torch.ones(H * E))
@@ -36,7 +36,7 @@ class LightningLayer(nn.Module):
 
     @torch.no_grad()
     def forward(self, x: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        require(x.ndim == 3 and x.shape[1] == 1, f"x must be [B, 1, hidden], not {tuple(x.shape)}")
+        require(x.ndim == 3 and x.shape[1] == 1, "x must be [B, 1, hidden], not {}", x)
         self.slope = self.slope.to(x.device)
         projected = self.activation(self.qkv(x))
         q, k, v = projected.mT.unflatten(1, (len(self.slope), -1)).mT.tensor_split(self.parts, -1)

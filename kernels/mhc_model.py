@@ -79,7 +79,7 @@ class MhcLanguageModel(nn.Module):
         self.norm, self.head = nn.Parameter(torch.ones(C, dtype=dtype)), _linear(C, vocabulary, dtype)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        require(tokens.ndim == 2, f"tokens must be [B, T], not {tuple(tokens.shape)}")
+        require(tokens.ndim == 2, "tokens must be [B, T], not {}", tokens)
         steps, pairs = (
             torch.arange(size, device=tokens.device) for size in (tokens.shape[1], self.head_size // 2)
         )

@@ -8,9 +8,11 @@ import triton.language as tl
 
 import kverify as kv
 from kverify import references
-from kverify.kernels._operands import dense, require, require_floats, require_shapes
-from kverify.kernels._sources import LIMITS, MAX_PARTIALS, rms_of, whole_rows
+from kverify.kernels._operands import cdiv, dense, require, require_floats, require_shapes
+from kverify.kernels._sources import LIMITS, columns_for, rms_of
 from kverify.kernels._tiles import load_column, load_row, load_tile, store_tile
+
+_MAX_PARTIALS = 1056  # rows of partial sums for the query's gradient: eight programs for each multiprocessor
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -31,7 +33,7 @@ def _forward(
         tl.arange(0, BLOCK_COLS),
     )
     x = load_tile(partial_ptr, width, rows, cols, n_rows, width)
-    logit = tl.sum(x * load_row(query_ptr, cols, width), 1)[:, None] * rms_of(x, width, eps)
+    logit = (tl.sum(x * load_row(query_ptr, cols, width), 1) * rms_of(x, width, eps))[:, None]
     share = tl.sigmoid(logit - load_column(lse_ptr, rows, n_rows))
     out = load_tile(out_ptr, width, rows, cols, n_rows, width)
     store_tile(merged_ptr, out + share * (x - out), width, rows, cols, n_rows, width)
@@ -62,7 +64,7 @@ def _backward(
         rows = start + tl.arange(0, BLOCK_ROWS)
         x = load_tile(partial_ptr, width, rows, cols, n_rows, width)
         grad = load_tile(grad_ptr, width, rows, cols, n_rows, width)
-        rms = tl.where(rows[:, None] < n_rows, rms_of(x, width, eps), 0.0)
+        rms = tl.where(rows[:, None] < n_rows, rms_of(x, width, eps)[:, None], 0.0)
         logit = tl.sum(x * q, 1)[:, None] * rms
         lead = logit - load_column(lse_ptr, rows, n_rows)
         share, rest = tl.sigmoid(lead), tl.sigmoid(-lead)
@@ -76,22 +78,28 @@ def _backward(
     tl.store(dquery_ptr + part * width + cols, tl.sum(dquery, 0), cols < width)
 
 
+def _tile(x: torch.Tensor) -> dict[str, int]:
+    """A warp takes 512 elements. Up to that width, no sum then needs shared memory."""
+    columns = columns_for(x)
+    return {"BLOCK_ROWS": cdiv(512, columns), "BLOCK_COLS": columns, "num_warps": cdiv(columns, 512)}
+
+
 class _Phase2(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, eps: float, *tensors: torch.Tensor) -> torch.Tensor:
         partial, _, out, lse = operands = list(map(dense, tensors))
-        merged, tile = torch.empty_like(out), whole_rows(partial)
+        merged, tile = torch.empty_like(out), _tile(partial)
         ctx.save_for_backward(*operands)
         ctx.sizes = lse.numel(), partial.shape[-1], eps
-        _forward[(triton.cdiv(lse.numel(), tile["BLOCK_ROWS"]),)](*operands, merged, *ctx.sizes, **tile)
+        _forward[(cdiv(lse.numel(), tile["BLOCK_ROWS"]),)](*operands, merged, *ctx.sizes, **tile)
         return merged
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         partial, query, out, lse = operands = ctx.saved_tensors
-        tile = whole_rows(partial)
-        parts = min(triton.cdiv(lse.numel(), tile["BLOCK_ROWS"]), 4 * MAX_PARTIALS)
+        tile = _tile(partial)
+        parts = min(cdiv(lse.numel(), tile["BLOCK_ROWS"]), _MAX_PARTIALS)
         dpartial, dout, dlse = map(torch.empty_like, (partial, out, lse))
         dquery = query.new_empty(parts, len(query), dtype=torch.float32)
         _backward[(parts,)](*operands, dense(grad), dpartial, dquery, dout, dlse, *ctx.sizes, **tile)
@@ -104,7 +112,7 @@ def attn_res_phase2(
 ) -> torch.Tensor:
     """`partial` and `out` are [B, T, D], with D up to 8192. `out` and `lse` are one query's, from phase 1."""
     require_floats(partial=partial, query=query, out=out, lse=lse)
-    require(partial.ndim == 3, f"partial must be [B, T, D], not {tuple(partial.shape)}")
+    require(partial.ndim == 3, "partial must be [B, T, D], not {}", partial)
     require_shapes(query=(query, partial.shape[2:]), out=(out, partial.shape), lse=(lse, partial.shape[:2]))
     merged: torch.Tensor = _Phase2.apply(float(eps), partial, query, out, lse)
     return merged

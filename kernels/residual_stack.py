@@ -45,10 +45,11 @@ class _Block:
 
 
 def _blocks(queries: torch.Tensor, layers: Layers, block_size: int, eps: float, *phases: Any) -> list[_Block]:
-    require(block_size >= 1, f"block_size must be at least 1, not {block_size}")
+    require(block_size >= 1, "block_size must be at least 1, not {}", block_size)
     require(
         queries.ndim == 2 and len(queries) == len(layers) + 1,
-        f"{len(layers)} layers need queries of [{len(layers) + 1}, D], not {tuple(queries.shape)}",
+        "{} layers need queries of [{}, D], not {}",
+        *(len(layers), len(layers) + 1, queries),
     )
     spans = [slice(first, first + block_size) for first in range(0, len(queries), block_size)]
     return [_Block(span, list(layers)[span], eps, *phases) for span in spans]

@@ -8,7 +8,7 @@ import triton.language as tl
 
 import kverify as kv
 from kverify import references
-from kverify.kernels._operands import require, require_floats, tile
+from kverify.kernels._operands import cdiv, require, require_floats, tile
 
 
 @triton.jit(
@@ -55,7 +55,7 @@ def _launch(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backward: boo
     batch, heads, positions, channels = x.shape
     out, n_rows = x.new_empty(x.shape), batch * heads * positions
     block_rows, block_pairs = tile(channels // 2, 1024)
-    _rotate[(triton.cdiv(n_rows, block_rows),)](
+    _rotate[(cdiv(n_rows, block_rows),)](
         x,
         cos,
         sin,
@@ -90,11 +90,8 @@ class _Rope(torch.autograd.Function):
 def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     """x is [B, H, T, D] with D even. cos and sin are [T, D/2], and get no gradient."""
     require_floats(x=x, cos=cos, sin=sin)
-    require(x.ndim == 4 and x.shape[3] % 2 == 0, f"x must be [B, H, T, D] with D even, not {tuple(x.shape)}")
+    require(x.ndim == 4 and x.shape[3] % 2 == 0, "x must be [B, H, T, D] with D even, not {}", x)
     table = (x.shape[2], x.shape[3] // 2)
-    require(
-        cos.shape == sin.shape == table,
-        f"cos and sin must be {table}, not {tuple(cos.shape)} and {tuple(sin.shape)}",
-    )
+    require(cos.shape == sin.shape == table, "cos and sin must be {}, not {} and {}", table, cos, sin)
     out: torch.Tensor = _Rope.apply(x, cos, sin)
     return out
