@@ -5,14 +5,14 @@ import torch
 import kverify as kv
 
 
-def _model(dims: dict[str, int]) -> dict[str, kv.Example]:
+def _model(dims: dict[str, int | tuple[int]]) -> dict[str, kv.Example]:
     return {"model": kv.Example(dims, dtypes=[torch.bfloat16])}
 
 
 @kv.op(
     args={"x": "... D", "weight": "D", "eps": [1e-6, 0.25]},
     independent="...",
-    examples=_model({"...": 16384, "D": 4096}),
+    examples=_model({"...": (16384,), "D": 4096}),
     work=kv.Work(bytes=lambda x, weight: 2 * x.nbytes + weight.nbytes),
 )
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
@@ -22,7 +22,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> torch.
 @kv.op(
     args={"gate": "... D", "up": "... D"},
     independent="...",
-    examples=_model({"...": 8192, "D": 14336}),
+    examples=_model({"...": (8192,), "D": 14336}),
     work=kv.Work(bytes=lambda gate: 3 * gate.nbytes),
 )
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

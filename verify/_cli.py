@@ -10,9 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from kverify._bench.contest import read_resize
 from kverify._report import commands as report_commands
 from kverify._report.console import show, style
 from kverify._report.report import Report, exit_status
+from kverify._report.speeds import BASELINES
 from kverify._report.terminal import render_text
 from kverify._report.words import printable
 from kverify._run.flags import add_flags, given_flags, read_gateway, read_workers
@@ -105,6 +107,26 @@ def _parser() -> argparse.ArgumentParser:
         help="exit with status 1 if a smaller share is caught, as in 0.9",
     )
 
+    bench = commands.add_parser("bench", help="time the kernels that pass, beside PyTorch, on a GPU")
+    bench.set_defaults(command=_bench)
+    bench.add_argument("targets", nargs="*", metavar="TARGET", help=_TARGET_HELP)
+    add_flags(bench.add_argument, only=("profile", "dtype", "seed", "timeout", "report"))
+    bench.add_argument(
+        "-k", type=_keywords, metavar="EXPR", help=f"{_KEYWORDS_HELP}, or whose op or size does"
+    )
+    bench.add_argument("-n", type=read_workers, metavar="WORKERS", help="processes; default: 'auto'")
+    bench.add_argument(
+        "--dim",
+        type=read_resize,
+        action="append",
+        default=[],
+        metavar="DIM=SIZES",
+        help="change a dim of the named sizes, as in D=4096, or sweep it, as in N=1024,8192 (repeatable)",
+    )
+    bench.add_argument(
+        "--without", choices=BASELINES, action="append", default=[], help="leave out a baseline (repeatable)"
+    )
+
     report_commands.register(commands)
     return parser
 
@@ -148,6 +170,15 @@ def _mutate(given: argparse.Namespace) -> int:
     settings = {"seed": 0} | {key: value for key, value in _settings().items() if key != "report"}
     targets_of(settings | _chosen(given))
     return mutate(make_plan(settings, _chosen(given)), given.k, given.min_score)
+
+
+def _bench(given: argparse.Namespace) -> int:
+    from kverify._bench.command import bench
+    from kverify._run.plan import make_plan
+
+    settings = {"seed": 0} | {key: x for key, x in _settings().items() if key not in ("report", "device")}
+    targets_of(settings | _chosen(given))
+    return bench(make_plan(settings, _chosen(given)), given.k, given.dim, given.without)
 
 
 def _run(given: argparse.Namespace) -> int:

@@ -47,7 +47,11 @@ def _report(given: argparse.Namespace) -> int:
     if given.markdown:
         show(render_markdown(report))
     else:
-        show(render_text(report._results, **report._facts(), **style(), every_tensor=True))
+        show(
+            render_text(
+                report._results, **report._facts(), **style(), every_tensor=True, speeds=report._speeds
+            )
+        )
     return exit_status(report._results, report._partial)
 
 

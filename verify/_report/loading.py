@@ -10,6 +10,7 @@ from typing import Any
 from kverify._report.plain import Misshapen, from_plain, within
 from kverify._report.report import FORMAT, Report
 from kverify._report.results import CheckResult, Shard
+from kverify._report.speeds import Table
 from kverify._report.words import one_line
 from kverify.errors import UsageError
 
@@ -24,6 +25,7 @@ class _Head:
     shard: Shard | None = None
     merged_shards: Sequence[Shard] = ()
     versions: Mapping[str, str | None] = field(default_factory=dict)
+    speeds: Sequence[Table] = ()
 
 
 def load_report(path: str | os.PathLike[str]) -> Report:
@@ -78,4 +80,5 @@ def _report(data: Any) -> Report:
         shard=head.shard,
         merged=head.merged_shards,
         versions=head.versions,
+        speeds=head.speeds,
     )

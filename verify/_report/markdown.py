@@ -6,6 +6,8 @@ from itertools import groupby
 
 from kverify._report.report import Report
 from kverify._report.results import CheckResult, severity
+from kverify._report.speed_cells import cells_of
+from kverify._report.speeds import Table
 from kverify._report.table import foremost, met
 from kverify._report.words import (
     STYLES,
@@ -39,7 +41,9 @@ def render_markdown(report: Report) -> str:
         _code("; ".join(filter(None, facts))) + "\n",
     ]
     # Each section may take up to its share of what is left, so that a long matrix leaves room for failures.
-    for pieces, share in ((_matrix(checks), 0.4), (_findings(checks), 0.8), (map(_figures, checks), 1.0)):
+    sections: list[tuple[Iterable[str], float]] = [(_matrix(checks), 0.4), (_findings(checks), 0.8)]
+    sections += [((_speeds(table, results) for table in report._speeds), 0.8)] * bool(report._speeds)
+    for pieces, share in (*sections, (map(_figures, checks), 1.0)):
         parts += _fitting(pieces, share * (MAX_CHARACTERS - 200 - sum(len(part) + 1 for part in parts)))
     return "\n".join(parts).rstrip()
 
@@ -101,6 +105,16 @@ def _cell(result: CheckResult) -> str:
 def _findings(checks: Sequence[Sequence[CheckResult]]) -> Iterator[str]:
     results = sorted((r for check in checks for r in check), key=lambda result: -urgency(result.status))
     return (_block(problem.message) for r in results for problem in (*r.problems, *r.known_faults))
+
+
+def _speeds(table: Table, results: Sequence[CheckResult]) -> str:
+    cells, lines = cells_of(table, results), [_code(table.title), ""]
+    if cells.rows:
+        lines.append(_row(["", *(" ".join(heading).strip() for heading in cells.headings)]))
+        lines.append(_row(["---", *["--:"] * len(cells.headings)]))
+    lines += [_row([_code(name), *(x.replace("*", "\\*") for x in row)]) for name, row in cells.rows.items()]
+    notes = "\n".join(line for _, line in cells.notes)
+    return "\n".join([*lines, "", *[_block(notes)] * bool(notes)])
 
 
 def _figures(check: Sequence[CheckResult]) -> str:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+from kverify._report.plain import to_plain
 from kverify._report.report import Report
 from kverify._report.results import CheckResult, severity
+from kverify._report.speeds import withheld
 from kverify._report.words import missing_shards, urgency
 
 
@@ -30,13 +32,17 @@ def merge(reports: Sequence[Report]) -> Report:
     held = [] if cut_short else sorted(shards)
     seeds = {report._seed for report in reports}
     packages = dict.fromkeys(package for report in reports for package in report._versions)
+    results = list(by_check(result for report in reports for result in report._results).values())
+    # Tables stay whole, since only the rows of one run were timed side by side.
+    tables = {repr(to_plain(table)): table for report in reports for table in report._speeds}
     return Report(
-        list(by_check(result for report in reports for result in report._results).values()),
+        results,
         profile=_joined(report._profile for report in reports),
         seed=seeds.pop() if len(seeds) == 1 else None,
         partial=cut_short or bool(missing_shards(held)),
         merged=held if missing_shards(held) else (),
         versions={name: _joined(report._versions.get(name) for report in reports) for name in packages},
+        speeds=withheld(tables.values(), results),
     )
 
 

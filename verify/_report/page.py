@@ -12,13 +12,14 @@ from typing import Any
 
 import jinja2
 
-from kverify._report import words
+from kverify._report import speed_cells, words
 from kverify._report.plain import to_plain
 from kverify._report.report import Report, exit_status
 from kverify._report.results import HEAT_EDGES, ULP_EDGES, CheckResult, Problem, TensorResult, severity
+from kverify._report.speed_page import speed_groups
 from kverify._report.table import HEADINGS, cells
 
-_SCRIPTS = ("dom.js", "charts.js", "grids.js", "tensors.js", "detail.js", "matrix.js")
+_SCRIPTS = ("dom.js", "charts.js", "grids.js", "tensors.js", "detail.js", "speeds.js", "matrix.js")
 _WITHOUT_SCRIPTS = 200  # messages for a viewer that runs no scripts
 
 
@@ -33,6 +34,7 @@ def render_page(report: Report) -> str:
         "ulpEdges": ULP_EDGES,
         "heatEdges": HEAT_EDGES,
         "checks": [_check(check) for check in checks],
+        "speeds": speed_groups(report._speeds, results),
     }
     # Packed, a large report is a fifth of the size, and no user's text meets the HTML parser.
     packed = gzip.compress(json.dumps(to_plain(data), separators=(",", ":")).encode(), 6, mtime=0)
@@ -50,6 +52,7 @@ def render_page(report: Report) -> str:
             versions={name: version for name, version in report._versions.items() if version},
             results=urgent,
             messages=[p.message for r in urgent for p in (*r.problems, *r.known_faults)][:_WITHOUT_SCRIPTS],
+            speeds_legend=speed_cells.legend(report._speeds),
             style=_part("report.css"),
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -9,7 +9,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from kverify._report.plain import to_plain
 from kverify._report.results import RELATIVE_FLOOR, ULP_EDGES, CheckResult, Shard
+from kverify._report.speeds import Table
 from kverify._report.terminal import render_text
 from kverify._report.words import dtype_order
 
@@ -29,11 +31,12 @@ class Report:
         shard: Shard | None = None,
         merged: Sequence[Shard] = (),
         versions: Mapping[str, str | None] | None = None,
+        speeds: Sequence[Table] = (),
     ) -> None:
         # One order, so that the report is the same however the work was split.
         self._results = sorted(results, key=lambda result: (result.name, dtype_order(result.dtype)))
         self._profile, self._seed, self._partial = profile, seed, partial
-        self._shard, self._merged = shard, merged
+        self._shard, self._merged, self._speeds = shard, merged, speeds
         self._versions = _installed() if versions is None else versions
 
     @property
@@ -73,6 +76,7 @@ class Report:
             "relative_floor": RELATIVE_FLOOR,
             "ulp_edges": list(ULP_EDGES),
             "versions": dict(self._versions),
+            "speeds": to_plain(self._speeds),
         }
 
     def _facts(self) -> dict[str, Any]:

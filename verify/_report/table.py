@@ -66,7 +66,7 @@ def _groups(widths: Sequence[int], room: int) -> Iterator[list[int]]:
     """The columns of each table. A wrapped or cut figure would be of no use."""
     group: list[int] = []
     for column in range(len(widths)):
-        if group and sum(widths[each] + 1 for each in (*group, column)) > room:
+        if group and sum(widths[each] for each in (*group, column)) > room:
             yield group
             group = []
         group.append(column)
@@ -81,13 +81,24 @@ def tables(results: Sequence[CheckResult], width: int, limit: int) -> Iterator[T
             labels.append(one_line(f"  {dtype:<4} {tensor.name}"))
             rows.append([one_line(cell) for cell in cells(tensor)])
             styles.append("" if tensor.tolerance_used <= 1 else STYLES["failed"])
+    return fitted(HEADINGS, labels, rows, styles, width)
+
+
+def fitted(
+    headings: Sequence[tuple[str, str]],
+    labels: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    styles: Sequence[str],
+    width: int,
+    gap: int = 1,
+) -> Iterator[Table]:
     if not rows:
         return
-    widths = [max(map(len, (*heading, *texts))) for heading, *texts in zip(HEADINGS, *rows, strict=True)]
+    widths = [gap + max(map(len, (*top, *texts))) for top, *texts in zip(headings, *rows, strict=True)]
     for group in _groups(widths, width - max(map(len, labels))):
-        table = Table("", box=None, pad_edge=False, padding=(0, 0, 0, 1), header_style="dim")
+        table = Table("", box=None, pad_edge=False, padding=(0, 0, 0, gap), header_style="dim")
         for column in group:
-            table.add_column(Text("\n".join(HEADINGS[column])), justify="right")
+            table.add_column(Text("\n".join(headings[column])), justify="right")
         for label, row, style in zip(labels, rows, styles, strict=True):
             table.add_row(Text(label), *(Text(row[column], style) for column in group))
         yield table

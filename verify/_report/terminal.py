@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -9,7 +10,9 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from kverify._report.results import CheckResult
-from kverify._report.table import LEGEND, tables
+from kverify._report.speed_cells import cells_of, legend, options_of
+from kverify._report.speeds import Table
+from kverify._report.table import LEGEND, fitted, tables
 from kverify._report.words import (
     STYLES,
     counts,
@@ -73,6 +76,19 @@ def _paragraphs(results: Sequence[CheckResult], failures: bool) -> Iterator[Text
             yield Text.assemble((headline, STYLES.get(status, "")), newline, body, "\n")
 
 
+def _speeds(speeds: Sequence[Table], results: Sequence[CheckResult], width: int) -> Iterator[RenderableType]:
+    for table in speeds:
+        cells, options = cells_of(table, results), options_of(table)
+        yield Text(one_line(table.title), "bold")
+        yield from [Text(f"  {options}", "dim")] * bool(options)
+        labels, rows = [f"  {label}" for label in cells.rows], list(cells.rows.values())
+        yield from fitted(cells.headings, labels, rows, [""] * len(rows), width, gap=2)
+        yield from (Text(f"  {line}", STYLES.get(status, "")) for status, line in cells.notes)
+        yield Text()
+    if any(row.forward for table in speeds for row in table.rows):
+        yield Text(legend(speeds), "dim")
+
+
 def _summary(results: Sequence[CheckResult], facts: Sequence[str]) -> Text:
     found = [Text(one_line(text), STYLES.get(status, "")) for status, text in verdicts(results).items()]
     opening = Text(", ").join(found) if found else "no checks ran"
@@ -84,6 +100,7 @@ def render_text(
     *,
     every_tensor: bool = False,
     failures: bool = True,
+    speeds: Sequence[Table] = (),
     width: int = 100,
     colour: bool = False,
     **facts: Any,
@@ -93,8 +110,29 @@ def render_text(
     parts = [part for check in checks for part in _check(check, width, every_tensor)]
     if any(result.tensors for result in results):
         parts.append(Text(LEGEND, "dim"))
+    parts += _speeds(speeds, results, width)
     parts += [paragraph for check in checks for paragraph in _paragraphs(check, failures)]
     parts.append(_summary(results, run_facts(results, **facts)))
+    return _rendered(parts, colour)
+
+
+def render_speeds(
+    speeds: Sequence[Table],
+    results: Sequence[CheckResult],
+    remarks: Sequence[str],
+    *,
+    width: int = 100,
+    colour: bool = False,
+    **facts: Any,
+) -> str:
+    """Of the checks, it tells only what went wrong."""
+    parts = [*_speeds(speeds, results, width), *(Text(printable(remark) + "\n") for remark in remarks)]
+    for _, check in groupby(results, lambda result: result.name):
+        parts += _paragraphs([replace(result, known_faults=()) for result in check], failures=True)
+    return _rendered([*parts, _summary(results, run_facts(results, **facts))], colour)
+
+
+def _rendered(parts: Sequence[RenderableType], colour: bool) -> str:
     console = Console(
         file=(out := io.StringIO()),
         width=_UNWRAPPED,

@@ -1,6 +1,7 @@
 """Runs and observes Triton launches. The only folder that may touch Triton's private names."""
 
-from kverify._triton.autotune import AS_TUNED, forget_tunings
+from kverify._triton.ahead import compiling_ahead, forget_tunings
+from kverify._triton.autotune import AS_TUNED
 from kverify._triton.coverage import Coverage
 from kverify._triton.launchers import LOWERS_ON_GPU
 from kverify._triton.lowering import Lowered
@@ -20,6 +21,7 @@ __all__ = [
     "Launches",
     "Lowered",
     "Source",
+    "compiling_ahead",
     "forget_tunings",
     "importing",
     "interpret",

@@ -1,6 +1,5 @@
 """Runs an autotuned kernel with a chosen config. Nothing is timed, and the tuner's cache is not touched."""
 
-import gc
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -8,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from kverify._triton.coverage import Coverage
-from kverify._triton.internals import Autotuner
 from kverify._triton.record import Launches
 from kverify._triton.rejection import UnusableConfig
 
@@ -67,13 +65,6 @@ class Tuning:
             configs_unpruned=names(offered and tuner.configs),
         )
         self.launches.tuning = self.launches.tuning.merge(seen)
-
-
-def forget_tunings() -> None:
-    """Each tuner runs its trials again at its next call."""
-    for each in gc.get_objects():
-        if issubclass(type(each), Autotuner):
-            each.cache.clear()
 
 
 def _settings(config: Any) -> str:

@@ -182,6 +182,7 @@ async function start() {
   const filter = () => matrix.refilter({ query: byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean) });
   byId("filter").addEventListener("input", filter);
   addEventListener("hashchange", () => matrix.openAnchor());
+  showSpeeds(matrix.data.speeds);
   byId("overview").hidden = !matrix.data.checks.length;
   filter();
   matrix.openAnchor();

@@ -1,0 +1,138 @@
+"""Fills one table: it compiles, times with the GPU to itself, and then judges what it has timed."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kverify._bench.clock import run
+from kverify._bench.contest import Contest, Played
+from kverify._bench.entrants import Copy, Entrant, Implementation, Upstreams
+from kverify._bench.jury import Jury
+from kverify._bench.lineup import Op
+from kverify._bench.sizes import Setup, example_for, set_up
+from kverify._bench.stage import Stage
+from kverify._bench.timing import time_all
+from kverify._describe.arguments import Choice
+from kverify._describe.calls import call_by_name
+from kverify._describe.description import Description
+from kverify._describe.pair import Pair
+from kverify._describe.specs import Chosen, Work
+from kverify._report.speeds import COMPILED, COPY, EAGER, Row, Table
+from kverify._sweep.inputs import build_inputs
+from kverify._sweep.placing import Inputs
+from kverify._triton import compiling_ahead, forget_tunings
+
+_WRAPS: Mapping[str, Callable[[Any], Any]] = {
+    EAGER: lambda function: function,
+    COMPILED: functools.partial(torch.compile, dynamic=False),
+}
+
+
+def play(contest: Contest, op: Op, seed: int, stage: Stage) -> Played:
+    table, device = replace(contest.table, gpu=stage.clock.name), stage.clock.device
+    example = example_for(list(op.values()), table.size, contest.changes)
+    setups = {
+        name: set_up(op[name], table.size, example, table.dtype, seed)
+        for name in contest.entered
+        if name in op
+    }
+    jury = Jury(setups, stage)
+    if not (inputs := _inputs(setups, stage, jury)):
+        return Played(table, list(jury.results.values()))
+    pairs = {name: setups[name].description.pair for name in inputs}
+    host = max(inputs, key=lambda name: sum(x.requires_grad for x in inputs[name].tensors.values()))
+    plain = _without_choices(pairs[host], inputs[host])
+    table = _with_work(table, pairs, inputs)
+
+    upstreams: Upstreams = {}
+    kernels = {name: Implementation(pairs[name], inputs[name], device, upstreams) for name in inputs}
+    baselines = {
+        name: Implementation(pairs[host], plain, device, upstreams, is_reference=True, wrap=wrap)
+        for name, wrap in _WRAPS.items()
+        if name in contest.entered
+    }
+    copy = {COPY: Copy(table.bytes, device)} if COPY in contest.entered and table.bytes > 0 else {}
+    entrants: dict[str, Entrant] = {**kernels, **baselines, **copy}
+
+    # After a few sizes, torch.compile would give up on a function and run it eagerly.
+    if COMPILED in baselines or "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+    with stage.turns.shared(), compiling_ahead():
+        _compile({name: entrants[name] for name in entrants if name not in (EAGER, COPY)}, stage)
+    with stage.turns.alone():
+        forget_tunings()  # those were made for another table
+        rows = time_all(entrants, stage.clock, stage.attempt)
+        for name in baselines.keys() & rows.keys():
+            with stage.attempt(name):
+                jury.add_baseline(name, pairs[host], plain, baselines[name].results())
+        for entrant in entrants.values():
+            entrant.release()
+        stage.tidy()
+    upstreams.clear()
+    jury.hear(inputs)
+    filled = [jury.ruled(rows.get(name, Row(name))) for name in entrants]
+    return Played(replace(table, rows=[*table.rows, *filled]), list(jury.results.values()))
+
+
+def _inputs(setups: Mapping[str, Setup], stage: Stage, jury: Jury) -> dict[str, Inputs]:
+    """Checks that describe the same tensors get the same object."""
+    built: dict[str, Inputs] = {}
+    for name, setup in setups.items():
+        stage.turn_of(name)
+        twin = next((other for other in built if _alike(setups[other].description, setup.description)), None)
+        with jury.excusing([name]):
+            built[name] = built[twin] if twin else build_inputs(setup.description, setup.case)
+    return built
+
+
+def _alike(first: Description, second: Description) -> bool:
+    """Whatever their lists of choices, they have made the same choice."""
+
+    def facts(each: Description) -> Sequence[object]:
+        arguments = {name: x for name, x in each.arguments.items() if not isinstance(x.spec, Choice)}
+        return [arguments, each.arguments.keys(), each.settings.grad, each.settings.independent]
+
+    return first.pair.construction is second.pair.construction is None and facts(first) == facts(second)
+
+
+def _without_choices(pair: Pair, inputs: Inputs) -> Inputs:
+    """A baseline makes its own, as the kernel has to."""
+    own = {name: pair.defaults.get(name) for name, x in inputs.arguments.items() if isinstance(x, Chosen)}
+    return replace(inputs, arguments={**inputs.arguments, **own}) if own else inputs
+
+
+def _with_work(table: Table, pairs: Mapping[str, Pair], inputs: Mapping[str, Inputs]) -> Table:
+    name = next((name for name, pair in pairs.items() if pair.settings.work != Work()), None)
+    if name is None:
+        return table
+    tensors = {leaf: placed.values for leaf, placed in inputs[name].tensors.items()}
+    scope = inputs[name].scope(pairs[name].defaults, tensors)
+    counts: dict[str, Any] = {}
+    notes = []
+    for kind, function in vars(pairs[name].settings.work).items():
+        if function is None:
+            continue
+        try:
+            if not 0 < (count := float(call_by_name(function, scope))) < math.inf:
+                raise ValueError(f"{count:g} is no count")
+            counts[kind] = count
+        except Exception as error:
+            notes.append(f"the count of {kind} in `work` gave no number: {error!r}")
+    return replace(table, notes=notes, **counts)
+
+
+def _compile(entrants: Mapping[str, Entrant], stage: Stage) -> None:
+    """What goes wrong here, beside other workers, gets another chance when the GPU is free."""
+    for name, entrant in entrants.items():
+        stage.turn_of(name)
+        for training in {False, entrant.has_backward}:
+            with suppress(Exception, SystemExit):
+                run(entrant.steps(training=training))
+        entrant.release()
+        stage.tidy()

@@ -1,0 +1,106 @@
+// The tables of `kverify bench`, with time against the swept dim, and against error.
+
+// Each series has a shape as well as a colour.
+const SHAPES = [
+  "m-3.4 0a3.4 3.4 0 1 0 6.8 0a3.4 3.4 0 1 0 -6.8 0",
+  "m-3 -3h6v6h-6z",
+  "m0 -4.2l4 7h-8z",
+  "m0 -4.2l4.2 4.2l-4.2 4.2l-4.2 -4.2z",
+  "m0 4.2l4 -7h-8z",
+];
+const SERIES_COLOURS = 6;
+
+const series = (index) => `series series${index % SERIES_COLOURS}`;
+const marker = (index, x, y, hint) =>
+  svg("path", { class: series(index), d: `M${x} ${y}${SHAPES[index % SHAPES.length]}` }, hint && svg("title", {}, hint));
+const plain = (value) => (value >= 0.01 && value < 1e5 ? `${+value.toPrecision(3)}` : value.toExponential(0));
+
+// From a round number below the values to one above them, with five ticks at most.
+function logAxis(values, from, to) {
+  const [least, most] = [Math.min(...values) / 1.05, Math.max(...values) * 1.05];
+  const powers = [];
+  for (let power = Math.floor(Math.log10(least)); power <= Math.ceil(Math.log10(most)); power++) powers.push(power);
+  const round = powers.flatMap((power) => (most / least < 30 ? [1, 2, 5] : [1]).map((each) => each * 10 ** power));
+  const [low, high] = [round.findLast((each) => each <= least), round.find((each) => each >= most)];
+  const ticks = round.filter((each) => each >= low && each <= high);
+  const place = scale(Math.log(low), Math.log(high), from, to);
+  return { at: (value) => place(Math.log(value)), ticks: ticks.filter((_, i) => i % Math.ceil(ticks.length / 5) === 0) };
+}
+
+function timeAxis(times) {
+  const axis = logAxis(times, PLOT_BOTTOM, CHART.top);
+  const rules = axis.ticks.map((tick) => [
+    svg("path", { class: "rule", d: `M${CHART.left} ${axis.at(tick)}H${CHART.width - CHART.right}` }),
+    label(CHART.left - 4, axis.at(tick) + 3, "end", plain(tick)),
+  ]);
+  return [axis.at, rules];
+}
+
+function chartOfSweep(group, names, kind) {
+  const lines = names.map((name) =>
+    group.tables.flatMap(({ size, points }) =>
+      points.filter((point) => point.name === name && point[kind] > 0 && size > 0).map((point) => [size, point[kind]]),
+    ),
+  );
+  const sizes = [...new Set(lines.flat().map(([size]) => size))].sort((a, b) => a - b);
+  if (sizes.length < 2) return null;
+  const [y, rules] = timeAxis(lines.flat().map(([, time]) => time));
+  const place = scale(Math.log(sizes[0]), Math.log(sizes.at(-1)), CHART.left + 8, CHART.width - CHART.right - 8);
+  const x = (size) => place(Math.log(size));
+  let last = -Infinity;
+  const ticks = sizes.map((size) => x(size) - last > 30 && label((last = x(size)), CHART.height - 5, "middle", compact(size)));
+  const marks = lines.map((line, i) => [
+    svg("polyline", { class: series(i), points: line.map(([size, time]) => `${x(size)},${y(time)}`).join(" ") }),
+    line.map(([size, time]) => marker(i, x(size), y(time), `${names[i]} at ${size}: ${plain(time)} ms`)),
+  ]);
+  return chart(`${kind === "total" ? "Total" : "Forward"} ms against ${group.swept}`, rules, ticks, marks);
+}
+
+// An exact result has no place on a logarithmic axis, so it stands left of all others.
+function chartOfErrors(table, names) {
+  const judged = table.points.filter((point) => point.error !== null);
+  const kind = judged.every((point) => point.total > 0) ? "total" : "forward";
+  const points = judged.filter((point) => point[kind] > 0);
+  const errors = points.map((point) => point.error).filter((error) => error > 0);
+  if (!errors.length) return null;
+  const [y, rules] = timeAxis(points.map((point) => point[kind]));
+  const x = logAxis(errors, CHART.left + 8, CHART.width - CHART.right - 8);
+  const ticks = x.ticks.map((tick) => label(x.at(tick), CHART.height - 5, "middle", tick.toExponential(0)));
+  const marks = points.map(({ name, error, [kind]: time }) =>
+    marker(names.indexOf(name), error > 0 ? x.at(error) : CHART.left, y(time), `${name}: ${plain(time)} ms, error ${brief(error)}`),
+  );
+  const at = table.size ? `, at ${table.size}` : "";
+  return chart(`${kind === "total" ? "Total" : "Forward"} ms against error${at}`, rules, ticks, marks);
+}
+
+function speedTable(table, names) {
+  const cell = (text) => {
+    const [figure, spread] = text.split(" ");
+    return html("td", { class: "number" }, figure, spread && html("small", {}, ` ${spread}`));
+  };
+  const headings = table.headings.map(([top, bottom]) => html("th", { class: "number", scope: "col" }, top, html("br"), bottom));
+  const rows = table.rows.map(([name, cells]) => {
+    const key = names.includes(name) && svg("svg", { class: "key", "aria-hidden": true }, marker(names.indexOf(name), 6, 6));
+    return html("tr", {}, html("th", { scope: "row" }, key, name), cells.map(cell));
+  });
+  const head = html("thead", {}, html("tr", {}, html("td"), headings));
+  return [
+    html("p", { class: "facts" }, table.facts),
+    rows.length > 0 && html("div", { class: "card scroll" }, html("table", {}, head, html("tbody", {}, rows))),
+    table.notes.map(([status, text]) => html("p", { class: `why ${toneOf(status)}` }, text)),
+  ];
+}
+
+function showSpeeds(groups) {
+  byId("speeds").hidden = !groups.length;
+  const parts = groups.map((group) => {
+    const names = [...new Set(group.tables.flatMap((table) => table.points.map((point) => point.name)))];
+    const charts = [
+      ["forward", "total"].map((kind) => chartOfSweep(group, names, kind)),
+      group.tables.map((table) => chartOfErrors(table, names)),
+    ];
+    const tables = group.tables.map((table) => speedTable(table, names));
+    return html("article", {}, html("h2", {}, group.title), tables, html("div", { class: "charts" }, charts));
+  });
+  byId("speeds").prepend(...parts);
+}
