@@ -56,8 +56,10 @@ def _backward_keys(
         lse = tl.load(lse_ptr + row_start + queries, queries < n_queries, other=0.0)
         delta = tl.load(delta_ptr + row_start + queries, queries < n_queries, other=0.0)
         p = tl.exp2((tl.dot(k, tl.trans(q), input_precision="ieee") * scale - lse[None, :]) * LOG2_E)
-        if CAUSAL:  # the rows past the end need no mask, since their q and grad are zero
-            p = tl.where(first + tl.arange(0, BLOCK_N)[:, None] <= queries[None, :], p, 0.0)
+        is_seen = queries[None, :] < n_queries
+        if CAUSAL:
+            is_seen = is_seen & (first + tl.arange(0, BLOCK_N)[:, None] <= queries[None, :])
+        p = tl.where(is_seen, p, 0.0)
         dv = tl.dot(p.to(grad.dtype), grad, dv, input_precision="ieee")
         ds = scale * p * (tl.dot(v, tl.trans(grad), input_precision="ieee") - delta[None, :])
         dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")

@@ -95,3 +95,15 @@ def test_the_judge_of_the_index_rejects_a_wrong_choice(spoil):
 
     report = kv.check(kernel, kv.references.block_topk_index).run(dtype="bf16", seed=0)
     assert "its own judge rejects" in str(report)
+
+
+def test_a_key_that_no_query_sees_may_be_infinite():
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, grad = (torch.randn(1, rows, 1, 4, generator=generator) for rows in (2, 5, 5, 2))
+    k[:, 3] = -torch.inf
+    out, lse = kv.references.fmha(q, k[:, :2], v[:, :2], True)
+
+    with kv.interpret():
+        _, dk, dv = kv.kernels.fmha_backward(q, k, v, out, lse, grad, (grad * out).sum(-1).mT, True)
+
+    assert not torch.cat([dk, dv])[:, 2:].any()
