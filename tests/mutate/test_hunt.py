@@ -84,3 +84,10 @@ def test_a_known_fault_that_hides_a_mutant_is_named():
     scaled = next(mutant for mutant in mutants if mutant.after == "grad * 1.01")
 
     assert hunt.run(scaled, lambda name, visit: None).fate is Fate.EXCUSED
+
+
+def test_a_failure_of_kverify_is_no_catch(plain):
+    hunt, mutants = plain
+
+    with mock.patch.object(retrial, "fingerprint", side_effect=RuntimeError):
+        assert hunt.run(mutants[0], lambda name, visit: None).fate is Fate.UNSUPPORTED

@@ -9,7 +9,7 @@ from kverify._mutate.results import Fate, Mutant, Tried
 from kverify._mutate.retrial import Retrials
 from kverify._mutate.survey import Code, Survey, Visit
 from kverify._run.known import KnownFaults, excuse
-from kverify.errors import DescriptionError, OracleError, UnsupportedError
+from kverify.errors import DescriptionError, OracleError
 
 
 class Hunt:
@@ -57,10 +57,10 @@ class Hunt:
     def _try(self, description: Description, visit: Visit) -> tuple[Fate, float]:
         try:
             inputs, verdict = self._retrials.run(description, visit)
-        except UnsupportedError:
-            return Fate.UNSUPPORTED, 0
         except (DescriptionError, OracleError):  # over what the kernel chose, and that is no pass either
             return Fate.CAUGHT, 0
+        except Exception:  # a failure of kverify's own must not raise the score
+            return Fate.UNSUPPORTED, 0
         if any(finding.kind == "compile" for finding in verdict.findings):
             return Fate.REJECTED, 0
         if verdict.launches and {x.digest for x in verdict.launches.lowered} == {
