@@ -50,6 +50,7 @@ def main() -> int:
     except UsageError as error:
         parser.error(str(error))
     subjects = [SUBJECTS[name] for name in dict.fromkeys(given.kernels or SUBJECTS)]
+    print(f"{sum(len(subject.dtypes) for subject in subjects)} pairs of a correct kernel and a dtype")
     started, is_whole = time.monotonic(), False
     with (
         term_as_interrupt(),

@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,8 @@ class Campaign:
 
     def run(self, subject: Subject) -> None:
         job = Job(self.options, (f"{__package__}.correct.{subject.module}",), subject.name)
-        twins = list(self._twins(job))
-        if len(twins) < 2 * len(DTYPES):
+        twins = list(self._twins(job, subject.dtypes))
+        if len(twins) < 2 * len(subject.dtypes):
             return
         sources = frozenset().union(*(twin.sources for twin in twins))
         lines = frozenset().union(*(twin.lines for twin in twins))
@@ -60,11 +60,11 @@ class Campaign:
                 word = found.void or ("caught" if KVERIFY in found.caught else "MISSED")
                 print(f"{' '.join(name.split()):.150}: {word}", flush=True)
 
-    def _twins(self, job: Job) -> Iterator[Twin]:
+    def _twins(self, job: Job, dtypes: Sequence[str]) -> Iterator[Twin]:
         jobs = {
             (f"{job.name} [{dtype}]", cases): self._sent(replace(job, dtype=dtype), "correct", cases)
             for cases in (SWEEP, USUAL)
-            for dtype in DTYPES
+            for dtype in dtypes
         }
         for (title, cases), answer in self._answers(jobs):
             if answer.found is None:

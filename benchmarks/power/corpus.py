@@ -6,6 +6,8 @@ A kernel that has led to a change in kverify is taken off this list. So are the 
 import pkgutil
 from dataclasses import dataclass
 
+import torch
+
 from kverify._describe.description import Description
 
 DTYPES = ("bfloat16", "float16", "float32")  # in the order in which a fault meets them
@@ -24,6 +26,11 @@ class Subject:
             f"{__package__}.correct.{self.module}:{self.name}"
         )._description
         return found
+
+    @property
+    def dtypes(self) -> list[str]:
+        """Those in which it is correct."""
+        return [name for name in DTYPES if getattr(torch, name) in self.description.settings.dtypes]
 
 
 _ROWS = {"...": 32, "D": 512}

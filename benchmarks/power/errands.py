@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.power.corpus import DTYPES, SUBJECTS
+from benchmarks.power.corpus import SUBJECTS
 from benchmarks.power.faults.fault import Fault
 from benchmarks.power.faults.spellings import spelled_faults
 from benchmarks.power.faults.wrappers import wrapped_faults
@@ -70,7 +70,7 @@ def _pursuit(folder: Path, subject: str, seed: int, device: str) -> Pursuit:
     twins = {
         (cases, dtype): pickle.loads(_path(folder, subject, cases, dtype).read_bytes())
         for cases in (USUAL, SWEEP)
-        for dtype in DTYPES
+        for dtype in SUBJECTS[subject].dtypes
     }
     return Pursuit(SUBJECTS[subject].description, twins, seed, device)
 

@@ -44,6 +44,7 @@ class Pursuit:
         self._wider = cache(lambda dtype: wider_cases(description, dtype, seed, device))
 
     def run(self, fault: Fault, cases: str, announce: Announce) -> Catches:
+        fault = replace(fault, dtypes=tuple(x for x in fault.dtypes if (cases, x) in self._twins))
         found = self._through_cases(fault, cases, announce)
         if cases == SWEEP and not found.changed and found.void is None:
             found = self._through_wider_cases(fault, found, announce)

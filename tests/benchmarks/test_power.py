@@ -58,7 +58,7 @@ def twin(subject, cases):
 def pursue(fault, cases=SWEEP, correct=None):
     twins = {(cases, BF16): correct or twin(fault.subject, cases)}
     pursuit = Pursuit(SUBJECTS[fault.subject].description, twins, 0, "cpu")
-    return pursuit.run(dataclasses.replace(fault, dtypes=(BF16,)), cases, lambda dtype: None)
+    return pursuit.run(fault, cases, lambda dtype: None)
 
 
 def mean_as(function):

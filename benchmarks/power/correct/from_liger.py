@@ -76,6 +76,7 @@ total_variation = kv.check(
     liger.liger_tvd,
     _total_variation,
     args={"p": "B V", "q": kv.Tensor("B V", grad=False), "reduction": ["batchmean", "none"]},
+    dtypes=[torch.bfloat16, torch.float32],  # it sums a row in the input's dtype, which overflows fp16
     outputs={"out": torch.float32},
 )
 

@@ -27,7 +27,8 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False) -> Tens
 def _their_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Tensor:
     """With enable_gqa=True, the CPU's kernel sums a group's gradients in 16 bits: 2% low for 64 heads."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+    # The products copy q and the upstream gradient. On a GPU, torch 2.11 crashes on unaligned ones.
+    return F.scaled_dot_product_attention(q * 1, k, v, is_causal=is_causal) * 1
 
 
 attention = kv.check(
@@ -89,7 +90,10 @@ binary_cross_entropy = kv.check(
 
 
 squared_error = kv.check(
-    F.mse_loss, lambda x, target: (x - target).square().mean(), args={"x": "B V", "target": "B V"}
+    F.mse_loss,
+    lambda x, target: (x - target).square().mean(),
+    args={"x": "B V", "target": "B V"},
+    dtypes=[torch.bfloat16, torch.float32],  # in fp16 its squares overflow, where their mean would fit
 )
 
 
