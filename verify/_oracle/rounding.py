@@ -15,6 +15,8 @@ from dataclasses import dataclass
 
 import torch
 
+from kverify._oracle.fusion import fused_round
+
 _FLOAT64_BITS = 52
 _TO_LAST_BITS = 20  # a shift
 _NEGLIGIBLE = 1e-305  # flushed to zero: an error in the bits of a subnormal could borrow from its sign
@@ -60,6 +62,7 @@ class Noise:
         may_pass = torch.arange(len(self._factors), device=device) % 4 >= 2
         self._spacings = torch.where(may_pass & (self._factors.flip(0) < 0.75), 2.0**-60, 1.0)
         self._shifts = torch.arange(samples, device=device) % 2 * _TO_LAST_BITS
+        self._by_format: dict[Format, torch.Tensor] = {}
 
     def per_sample(self, values: torch.Tensor, ndim: int) -> torch.Tensor:
         return values.view(self.samples, *[1] * (ndim - 1))
@@ -92,17 +95,19 @@ class Noise:
             )
         start = self._random.randrange(2048)
         factor = self.per_sample(self._factors[start : start + self.samples], x.ndim)
+        shifts, ulp = self.per_sample(self._shifts, x.ndim), 1 << _FLOAT64_BITS - to.bits
+        half = 0 if to.truncates else ulp // 2
+        if x.is_cuda and (fused := fused_round()):
+            limits = {"ulp": ulp, "middle": half, "small": 2**to.bits, "least": _NEGLIGIBLE}
+            tensors = x.double(), factor, shifts.double(), self._spacing(to, start, x.ndim)
+            return fused(*tensors, **{name: float(limit) for name, limit in limits.items()})
         scaled = x * factor
         torch.hardshrink(scaled, _NEGLIGIBLE, out=scaled)
-        bits, ulp = scaled.view(torch.int64), 1 << _FLOAT64_BITS - to.bits
-        half = 0 if to.truncates else ulp // 2
-        error = torch.bitwise_left_shift(bits, self.per_sample(self._shifts, x.ndim))
+        bits = scaled.view(torch.int64)
+        error = torch.bitwise_left_shift(bits, shifts)
         error.add_(half).bitwise_and_(ulp - 1).sub_(half)
         if to.underflow:
-            spacing = self.alternating(to.underflow, to.underflow * to.leeway, x.ndim)
-            spacing *= self.per_sample(self._spacings[start // 4 * 4 :][: self.samples], x.ndim)
-            if to.leeway > 1:  # or no sample could round a value near the smallest one up
-                spacing = torch.maximum(spacing, self.alternating(0, to.underflow, x.ndim))
+            spacing = self._spacing(to, start, x.ndim)
             steps = scaled / spacing
             size = steps.abs()
             small = size < 2**to.bits
@@ -112,3 +117,11 @@ class Noise:
         if to.underflow:
             scaled = torch.where(small, steps.round_().mul_(spacing), scaled)
         return scaled.div_(factor)
+
+    def _spacing(self, to: Format, start: int, ndim: int) -> torch.Tensor:
+        """Of the smallest numbers, in each sample. It is 0 for a format that does not underflow."""
+        if (spacings := self._by_format.get(to)) is None:
+            spacings = self._by_format[to] = self._spacings.double() * to.underflow
+            if to.leeway > 1:  # with a floor, or no sample could round a value near the smallest one up
+                spacings[1::2].mul_(to.leeway).clamp_(min=to.underflow)
+        return self.per_sample(spacings[start // 4 * 4 :][: self.samples], ndim)

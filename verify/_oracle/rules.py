@@ -235,6 +235,10 @@ class Rules:
         peak = self.shadows.of(op.args[0]).peak if op.name == "sum" else None
         if peak is not None and peak.squeeze().shape == exact.squeeze().shape:
             samples = samples * self._as_logarithm(peak).reshape(len(samples), *exact.shape)
+        is_wider = self.model.inner.bits > self.model.operand.bits
+        if self.backward and is_wider and op.name == "sum" and self.operands.is_delta(op.args[0], exact):
+            # Flash attention gets it from its rounded output, whose errors differ from query to query.
+            return [self._round(op, samples, Format(self.model.operand.bits))]
         return [self._round(op, samples)]
 
     def _as_logarithm(self, peak: torch.Tensor) -> torch.Tensor:
