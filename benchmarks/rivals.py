@@ -1,4 +1,4 @@
-"""Other projects' kernels for the shipped ops, as checks. docs/speed.md has the figures.
+"""Other projects' kernels for the shipped ops, as checks.
 
 Usage: kverify bench kverify.kernels benchmarks/rivals.py --profile quick
 
@@ -65,7 +65,7 @@ def _fmha_size(length: int) -> kv.Example:
     return kv.Example(dims, options={"causal": True}, dtypes=["fp16"])
 
 
-FMHA_DIMS = {"B": [1, 4], "H": [1, 32], "K": 128, "Kv": 128, "Mq": [64, *LENGTHS], "Mkv": [64, *LENGTHS]}
+FMHA_DIMS = {"B": [1, 4], "H": [1, 4, 32], "K": 128, "Kv": 128, "Mq": [64, *LENGTHS], "Mkv": [64, *LENGTHS]}
 FMHA: dict[str, Any] = {
     **FP16,
     "dims": FMHA_DIMS,
@@ -126,7 +126,7 @@ def _causal_size(length: int) -> kv.Example:
 CAUSAL: dict[str, Any] = {
     **FP16,
     "args": {"seqlens": kv.Tensor("B", dtype=torch.int32, build=_full)},
-    "dims": {"B": [1, 4], "H": [1, 32], "N": [64, *LENGTHS], "D": 128},
+    "dims": {"B": [1, 4], "H": [1, 4, 32], "N": [64, *LENGTHS], "D": 128},
     "examples": _sizes(_causal_size),
 }
 flash_causal = kv.check(
@@ -172,7 +172,7 @@ def _packed_size(longest: int) -> kv.Example:
 flash_varlen = kv.check(
     _flash_varlen,
     references.varlen_attention,
-    dims={"B": [1, 4], "H": [1, 32], "D": 128},
+    dims={"B": [1, 4], "H": [1, 4, 32], "D": 128},
     examples=_sizes(_packed_size),
     **FP16,
 )

@@ -1,9 +1,8 @@
 """Fills one table: it compiles, times with the GPU to itself, and then judges what it has timed."""
 
 import functools
-import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,14 +16,9 @@ from kverify._bench.jury import Jury
 from kverify._bench.lineup import Op
 from kverify._bench.sizes import Setup, example_for, set_up
 from kverify._bench.stage import Stage
+from kverify._bench.supplies import differences, inputs_for, with_work, without_choices
 from kverify._bench.timing import time_all
-from kverify._describe.arguments import Choice
-from kverify._describe.calls import call_by_name
-from kverify._describe.description import Description
-from kverify._describe.pair import Pair
-from kverify._describe.specs import Chosen, Work
-from kverify._report.speeds import COMPILED, COPY, EAGER, Row, Table
-from kverify._sweep.inputs import build_inputs
+from kverify._report.speeds import COMPILED, COPY, EAGER, Row
 from kverify._sweep.placing import Inputs
 from kverify._triton import compiling_ahead, forget_tunings
 
@@ -47,8 +41,8 @@ def play(contest: Contest, op: Op, seed: int, stage: Stage) -> Played:
         return Played(table, list(jury.results.values()))
     pairs = {name: setups[name].description.pair for name in inputs}
     host = max(inputs, key=lambda name: sum(x.requires_grad for x in inputs[name].tensors.values()))
-    plain = _without_choices(pairs[host], inputs[host])
-    table = _with_work(table, pairs, inputs)
+    plain = without_choices(pairs[host], inputs[host])
+    table = with_work(replace(table, notes=list(differences(inputs, host))), pairs, inputs)
 
     upstreams: Upstreams = {}
     kernels = {name: Implementation(pairs[name], inputs[name], device, upstreams) for name in inputs}
@@ -61,7 +55,7 @@ def play(contest: Contest, op: Op, seed: int, stage: Stage) -> Played:
     entrants: dict[str, Entrant] = {**kernels, **baselines, **copy}
 
     # After a few sizes, torch.compile would give up on a function and run it eagerly.
-    if COMPILED in baselines or "torch._dynamo" in sys.modules:
+    if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
     with stage.turns.shared(), compiling_ahead():
         _compile({name: entrants[name] for name in entrants if name not in (EAGER, COPY)}, stage)
@@ -81,50 +75,12 @@ def play(contest: Contest, op: Op, seed: int, stage: Stage) -> Played:
 
 
 def _inputs(setups: Mapping[str, Setup], stage: Stage, jury: Jury) -> dict[str, Inputs]:
-    """Checks that describe the same tensors get the same object."""
     built: dict[str, Inputs] = {}
     for name, setup in setups.items():
         stage.turn_of(name)
-        twin = next((other for other in built if _alike(setups[other].description, setup.description)), None)
         with jury.excusing([name]):
-            built[name] = built[twin] if twin else build_inputs(setup.description, setup.case)
+            built[name] = inputs_for(setup, [(setups[other], built[other]) for other in built])
     return built
-
-
-def _alike(first: Description, second: Description) -> bool:
-    """Whatever their lists of choices, they have made the same choice."""
-
-    def facts(each: Description) -> Sequence[object]:
-        arguments = {name: x for name, x in each.arguments.items() if not isinstance(x.spec, Choice)}
-        return [arguments, each.arguments.keys(), each.settings.grad, each.settings.independent]
-
-    return first.pair.construction is second.pair.construction is None and facts(first) == facts(second)
-
-
-def _without_choices(pair: Pair, inputs: Inputs) -> Inputs:
-    """A baseline makes its own, as the kernel has to."""
-    own = {name: pair.defaults.get(name) for name, x in inputs.arguments.items() if isinstance(x, Chosen)}
-    return replace(inputs, arguments={**inputs.arguments, **own}) if own else inputs
-
-
-def _with_work(table: Table, pairs: Mapping[str, Pair], inputs: Mapping[str, Inputs]) -> Table:
-    name = next((name for name, pair in pairs.items() if pair.settings.work != Work()), None)
-    if name is None:
-        return table
-    tensors = {leaf: placed.values for leaf, placed in inputs[name].tensors.items()}
-    scope = inputs[name].scope(pairs[name].defaults, tensors)
-    counts: dict[str, Any] = {}
-    notes = []
-    for kind, function in vars(pairs[name].settings.work).items():
-        if function is None:
-            continue
-        try:
-            if not 0 < (count := float(call_by_name(function, scope))) < math.inf:
-                raise ValueError(f"{count:g} is no count")
-            counts[kind] = count
-        except Exception as error:
-            notes.append(f"the count of {kind} in `work` gave no number: {error!r}")
-    return replace(table, notes=notes, **counts)
 
 
 def _compile(entrants: Mapping[str, Entrant], stage: Stage) -> None:

@@ -76,7 +76,7 @@ def set_up(description: Description, title: str, example: Example, dtype: str, s
         value, is_choice = example.options[name], isinstance(description.arguments[name].spec, Choice)
         if not is_choice and title in description.settings.examples and name not in own.options:
             raise Unfit(f"it describes {name} in its own way")
-        if not is_choice or (name in own.options and _same(own.options[name], value)):
+        if not is_choice or (name in own.options and is_same(own.options[name], value)):
             options[name] = value
         elif (number := _number(description, name, value)) is None:
             raise Unfit(f"it does not take {name}={value!r:.40}")
@@ -101,8 +101,8 @@ def _number(description: Description, name: str, value: Any) -> int | None:
     """Its place among the check's choices. An option that the check does not list takes any value."""
     if name not in description.arguments or not isinstance(spec := description.arguments[name].spec, Choice):
         return 0
-    return next((number for number, each in enumerate(spec.values) if _same(each, value)), None)
+    return next((number for number, each in enumerate(spec.values) if is_same(each, value)), None)
 
 
-def _same(first: Any, second: Any) -> bool:
+def is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and (first == second) is True)

@@ -60,5 +60,6 @@ class Stage:
     def tidy(self) -> None:
         """Before it waits, or lets another worker in."""
         self.look_back()
-        gc.collect()
-        torch.cuda.empty_cache()
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()

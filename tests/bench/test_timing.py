@@ -1,0 +1,138 @@
+"""The order of the samples, what is made of them, and who may use the GPU when."""
+
+import itertools
+from contextlib import suppress
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from kverify._bench.clock import GpuClock, Sample
+from kverify._bench.timing import time_all
+from kverify._bench.turns import Turns
+from kverify._triton import compiling_ahead, forget_tunings
+
+
+class Scripted:
+    """An entrant whose steps are the times that they take, and the clock that reads them."""
+
+    has_backward = False
+
+    def __init__(self, *times):
+        self.times = itertools.cycle(times)
+
+    def steps(self, *, training):
+        return [next(self.times)]
+
+
+class Reader:
+    def __init__(self, is_late=lambda time: False):
+        self.seen, self.is_late = [], is_late
+
+    def sample(self, steps, lead):
+        (time,) = steps
+        self.seen += [time] * bool(lead)
+        return Sample([1 / (1 / time)], host=0.1 + lead * self.is_late(time), waited=self.is_late(time))
+
+    def peak(self, steps):
+        return 0, 0
+
+
+def timed(clock, **entrants):
+    return time_all(entrants, clock, lambda name: suppress(ZeroDivisionError))
+
+
+def test_the_median_and_the_percentiles():
+    time = timed(Reader(), a=Scripted(1, 2, 2, 2, 3, 3, 4, 4, 4, 2.5))["a"].forward
+
+    assert (time.p20, time.median, time.p80, time.samples, time.waits) == (2, 2.75, 4, 50, False)
+
+
+def test_a_slow_entrants_few_samples_are_spread_among_the_others():
+    clock = Reader()
+    timed(clock, fast=Scripted(1), slow=Scripted(1024))
+    places = [place for place, time in enumerate(clock.seen) if time == 1024]
+
+    assert clock.seen.count(1) == 50
+    assert [place // 11 for place in places] == [0, 1, 2, 3, 4]
+
+
+def test_samples_in_which_the_host_fell_behind():
+    rows = timed(Reader(lambda time: time == 2), noisy=Scripted(1, 1, 2), syncing=Scripted(2))
+
+    assert (rows["noisy"].forward.p80, rows["noisy"].forward.waits) == (1, False)
+    assert (rows["syncing"].forward.median, rows["syncing"].forward.waits) == (2, True)
+    assert rows["syncing"].host_forward == 0.1  # without the lead that it waited out
+
+
+def test_an_entrant_that_raises_midway_gets_no_row():
+    assert list(timed(Reader(), tiring=Scripted(*[1] * 20, 0), fine=Scripted(1))) == ["fine"]
+
+
+class Blocked(Exception):
+    pass
+
+
+def blocks(turn):
+    with suppress(Blocked), turn():
+        return False
+    return True
+
+
+def worker(folder, gpu="0", waiting=None):
+    def give_up():
+        raise Blocked
+
+    return Turns(str(folder), gpu, 2, waiting or give_up)
+
+
+def test_timing_has_its_gpu_to_itself(tmp_path):
+    first, second = worker(tmp_path), worker(tmp_path)
+
+    with first.alone():
+        assert [blocks(second.shared), blocks(second.seated), blocks(second.alone)] == [True] * 3
+        assert not blocks(worker(tmp_path, gpu="1").alone)
+    with first.shared():
+        assert [blocks(second.shared), blocks(second.alone)] == [False, True]
+    with first.seated(), second.seated():
+        assert [blocks(worker(tmp_path).seated), blocks(worker(tmp_path).shared)] == [True, False]
+
+
+def test_no_newcomer_gets_ahead_of_a_worker_that_waits_to_time(tmp_path):
+    seen = []
+
+    def meanwhile():
+        seen.append(blocks(worker(tmp_path).shared))
+        raise Blocked
+
+    with worker(tmp_path).shared():
+        assert blocks(worker(tmp_path, waiting=meanwhile).alone)
+    assert seen == [True]
+
+
+@triton.autotune([triton.Config({"BLOCK": size}) for size in (16, 32)], key=[])
+@triton.jit
+def fill(out_ptr, BLOCK: tl.constexpr):
+    tl.store(out_ptr + tl.arange(0, BLOCK), 1.0)
+
+
+def test_compiling_ahead_compiles_every_config_and_tunes_nothing(monkeypatch):
+    calls = []
+    monkeypatch.setattr(fill.fn, "run", lambda *args, warmup, BLOCK, **rest: calls.append((BLOCK, warmup)))
+    fill.cache["stale"] = fill.configs[1]
+
+    with compiling_ahead():
+        fill[(1,)](torch.empty(32))
+    forget_tunings()
+
+    assert calls == [(16, True), (32, True), (16, False)]
+    assert fill.cache == {}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_gpus_clock_sees_a_sync_and_an_allocation():
+    clock = GpuClock()
+
+    assert clock.sample([torch.cuda.synchronize], 1).waited
+    assert clock.peak([lambda: torch.empty(2**24, device="cuda")])[0] == 2**26
