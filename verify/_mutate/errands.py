@@ -59,6 +59,9 @@ def survey(job: Job, entries: Mapping[str, Entry], tell: Listener, folder: str) 
 def hunt(job: Job, entries: Mapping[str, Entry], tell: Listener, folder: str, mutant: Mutant) -> Answer:
     device = _settle(job, folder)
     if folder not in _hunts:
+        with open(os.devnull, "w") as nowhere:  # MLIR prints the whole IR of some mutants that it rejects
+            for descriptor in (1, 2):
+                os.dup2(nowhere.fileno(), descriptor)
         _hunts[folder] = Hunt(_surveys(folder), _descriptions(entries), device)
 
     def announce(name: str, visit: Visit) -> None:
