@@ -2,9 +2,11 @@
 
 import pytest
 
-from kverify._cli import main
+from kverify._isolate.child import answer
+from kverify._isolate.messages import Job
 from kverify._oracle import slices
 from kverify._run import trial
+from kverify._run.options import make_options
 
 KERNELS = """
     fine = kv.check(lambda x, w: x * w, scale, independent="B")
@@ -18,7 +20,7 @@ KERNELS = """
 
 
 @pytest.mark.usefixtures("inline")
-def test_a_failure_at_one_size_takes_the_speed_at_every_size(bench, capsys):
+def test_a_failure_at_one_size_takes_the_speed_at_every_size(bench):
     benched = bench(KERNELS, "D=32,64")
 
     assert benched.status == 1
@@ -97,7 +99,8 @@ def test_the_timed_case_can_be_replayed(bench):
     benched = bench(KERNELS, keywords="when_timed")
     *_, name, case = next(line for line in benched.out.splitlines() if "kverify replay" in line).split()
 
-    assert main(["replay", name, case, "--device", "cpu"]) == 1
+    replayed = answer(Job(make_options(device="cpu"), name=name, case=case), lambda step: None).result
+    assert "out is wrong" in replayed.message
 
 
 def test_a_crash_costs_one_row(bench):

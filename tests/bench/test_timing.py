@@ -11,7 +11,7 @@ import triton.language as tl
 from kverify._bench.clock import GpuClock, Sample
 from kverify._bench.timing import time_all
 from kverify._bench.turns import Turns
-from kverify._triton import compiling_ahead, forget_tunings
+from kverify._triton import AS_TUNED, compiling_ahead, forget_tunings, watch
 
 
 class Scripted:
@@ -128,6 +128,18 @@ def test_compiling_ahead_compiles_every_config_and_tunes_nothing(monkeypatch):
 
     assert calls == [(16, True), (32, True), (16, False)]
     assert fill.cache == {}
+
+
+@pytest.mark.parametrize(("as_tuned", "filled"), [(False, 16), (True, 32)])
+def test_a_verdict_can_be_on_the_config_that_was_timed(as_tuned, filled, monkeypatch):
+    monkeypatch.setitem(fill.cache, ("torch.float32",), fill.configs[1])
+    out, token = torch.zeros(32), AS_TUNED.set(as_tuned)
+
+    with watch("cpu"):
+        fill[(1,)](out)
+    AS_TUNED.reset(token)
+
+    assert out.sum() == filled
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

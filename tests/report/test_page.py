@@ -14,6 +14,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 import kverify as kv
 from kverify._report.loading import load_report
 from kverify._report.results import CheckResult, Grid, Problem, TensorResult, paragraph
+from kverify._report.speeds import Row, Table, Time
 
 SAMPLE = Path(__file__).parent / "samples" / "format_1.json"
 FLAGS = (
@@ -74,6 +75,35 @@ class Page:
 def page(browser, tmp_path):
     yield Page(browser, tmp_path)
     assert browser.get_log("browser") == []
+
+
+def test_speeds_are_tabled_and_plotted(page):
+    def table(size, time):
+        rows = [
+            Row("a.py::<b>fast</b>", forward=Time(time, time, time), errors={"out": 1e-3}),
+            Row("eager PyTorch", forward=Time(4 * time, 4 * time, 5 * time), errors={"out": 0.0}),
+            Row("a.py::wrong", "failed", "out is wrong"),
+        ]
+        return Table("op", "model", "float16", {"N": size}, swept=["N"], rows=rows)
+
+    page.open(kv.Report([], speeds=[table(8192, 8), table(1024, 1)]))
+
+    assert page.texts("#speeds h2") == ["op [fp16] model"]
+    assert page.texts("#speeds tbody th") == ["<b>fast</b>", "eager PyTorch"] * 2
+    assert page.texts("#speeds tbody tr:last-child td")[:2] == ["4.00 -0+25%", "0.25"]
+    assert page.texts("#speeds .why") == ["wrong: failed, so no speed: out is wrong"] * 2
+    assert page.texts("#speeds figcaption")[:2] == [
+        "Forward ms against N",
+        "Forward ms against error, at 1024",
+    ]
+    (x0, y0), (x1, y1) = (
+        map(float, point.split(",")) for point in page.one("#speeds polyline").get_attribute("points").split()
+    )
+    assert (x0 < x1, y0 > y1) == (True, True)
+
+    page.open(load_report(SAMPLE.with_name("format_1_speeds.json")), width=380)
+    assert len(page.all("#speeds figure .series")) == 8
+    assert page.value("document.documentElement.scrollWidth") <= 380
 
 
 def test_it_opens_on_the_verdict_and_the_worst_failure(page):

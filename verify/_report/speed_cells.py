@@ -11,12 +11,12 @@ from kverify._report.words import number, one_line
 
 _LEGEND = """\
 Times are the GPU's: the median, then the 20th and 80th percentile against it.
-speed: that of the fastest is 1. host: the CPU's time to queue the call; where it
-  exceeds the GPU's, a loop of such calls is bound by launches.
+speed: that of the fastest is 1. host: the CPU's time to queue the call.
+  Where that exceeds the GPU's, a loop of such calls is bound by launches.
 Rates are of the forward pass. Memory is the peak beyond the inputs.
 error: the largest |error| / |expected| of any such tensor, against float64.
 """
-_WAITS = "*: the call syncs or fills the launch queue, so the GPU may have waited within it.\n"
+_WAITS = "*: the call syncs or fills the launch queue, so the GPU may have waited in it.\n"
 _LOOSER = ("tolerance set by hand", "tf32", "intermediates may round")
 
 

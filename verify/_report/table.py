@@ -100,5 +100,6 @@ def fitted(
         for column in group:
             table.add_column(Text("\n".join(headings[column])), justify="right")
         for label, row, style in zip(labels, rows, styles, strict=True):
-            table.add_row(Text(label), *(Text(row[column], style) for column in group))
+            if any(row[column] for column in group):
+                table.add_row(Text(label), *(Text(row[column], style) for column in group))
         yield table

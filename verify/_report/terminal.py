@@ -82,7 +82,8 @@ def _speeds(speeds: Sequence[Table], results: Sequence[CheckResult], width: int)
         yield Text(one_line(table.title), "bold")
         yield from [Text(f"  {options}", "dim")] * bool(options)
         labels, rows = [f"  {label}" for label in cells.rows], list(cells.rows.values())
-        yield from fitted(cells.headings, labels, rows, [""] * len(rows), width, gap=2)
+        layouts = [list(fitted(cells.headings, labels, rows, [""] * len(rows), width, gap)) for gap in (2, 1)]
+        yield from min(layouts, key=len)
         yield from (Text(f"  {line}", STYLES.get(status, "")) for status, line in cells.notes)
         yield Text()
     if any(row.forward for table in speeds for row in table.rows):
