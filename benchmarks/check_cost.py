@@ -1,0 +1,134 @@
+"""What a whole check costs on the CPU, beside a plain loop over the same cases, and how one case scales.
+
+Usage: python benchmarks/check_cost.py [rms_norm] [fmha] [scaling]
+
+The check is the default one in fp32, run once before so that its compiles are cached. The plain loop takes
+each case that the check compared, runs the kernel forward and backward under `TRITON_INTERPRET=1`, runs the
+reference in float64, and calls `allclose`. Making its inputs is not counted. Times are the processor's.
+"""
+
+import os
+
+os.environ.update(TRITON_INTERPRET="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from kverify._describe.description import Description
+from kverify._execute.guards import Guarded
+from kverify._run.options import make_options
+from kverify._run.runner import Runner
+from kverify._run.targets import find_checks
+from kverify._run.trial import Verdict, run_trial
+from kverify._sweep.case import Case, Outcome
+from kverify._sweep.inputs import build_inputs
+from kverify._sweep.placing import Inputs
+from kverify._sweep.profiles import Budget
+from kverify._trees import named_outputs
+
+# The second of each has ten times the elements.
+SCALED = {
+    "rms_norm": [Case(torch.float32, {"D": 1000}, (rows,)) for rows in (200, 2000)],
+    "fmha": [
+        Case(torch.float32, {"B": batch, "H": 2, "Mq": 100, "Mkv": 100, "K": 64, "Kv": 64})
+        for batch in (4, 40)
+    ],
+}
+
+
+def description_of(name: str) -> Description:
+    return next(
+        e for e in find_checks(["kverify.kernels"]) if e.name.endswith(f"::{name}")
+    ).check._description
+
+
+def seconds(function: Callable[[], object]) -> float:
+    started = time.process_time()
+    function()
+    return time.process_time() - started
+
+
+class Recording(Runner):
+    compared: list[Inputs]
+
+    def trial(self, inputs: Inputs, budget: Budget | None) -> Verdict:
+        verdict = super().trial(inputs, budget)
+        self.compared += [inputs] * (verdict.outcome is Outcome.COMPARED)
+        return verdict
+
+
+def results(call: Callable[..., Any], inputs: Inputs, dtype: torch.dtype) -> list[torch.Tensor]:
+    tensors = {
+        name: Guarded(placed, "cpu", dtype).tensor.requires_grad_(placed.requires_grad)
+        for name, placed in inputs.tensors.items()
+    }
+    outputs = list(named_outputs(call(inputs.bind(tensors))).values())
+    if not (leaves := [x for x in tensors.values() if x.requires_grad]):
+        return outputs
+    return [*outputs, *torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)))]
+
+
+def plain_loop(description: Description, cases: Sequence[Inputs]) -> None:
+    pair = description.pair
+    with mock.patch.object(torch.Tensor, "is_cuda", True), np.errstate(all="ignore"):
+        for inputs in cases:
+            found, exact = (
+                results(pair.kernel, inputs, torch.float32),
+                results(pair.reference, inputs, torch.float64),
+            )
+            for got, expected in zip(found, exact, strict=True):
+                torch.allclose(got.double(), expected, 1e-2, 1e-2)
+
+
+def whole_check(name: str) -> None:
+    description = description_of(name)
+    for _ in range(2):
+        runner = Recording(name, description, torch.float32, make_options("default", (), "cpu", 0))
+        runner.compared = []
+        own = seconds(runner.run)
+    plain = seconds(lambda: plain_loop(description, runner.compared))
+    print(
+        f"{name}: {len(runner.compared)} cases in {own:.1f} s, and {plain:.1f} s plainly: {own / plain:.2f}"
+    )
+
+
+def one_case(name: str, index: int, is_checked: bool) -> tuple[float, float]:
+    """The seconds and the added peak memory, in a process of its own, after a tiny case."""
+    description, case = description_of(name), SCALED[name][index]
+
+    def run(case: Case) -> None:
+        inputs = build_inputs(description, case)
+        if is_checked:
+            run_trial(description.pair, inputs, "cpu")
+        else:
+            results(description.pair.reference, inputs, torch.float64)
+
+    run(Case(case.dtype, case.sizes | {"B": 1} if "B" in case.sizes else case.sizes, case.leading and (2,)))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return seconds(lambda: run(case)), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def scaling() -> None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name in SCALED:
+            for who, is_checked in (("the verdict", True), ("the float64 op", False)):
+                small, large = (pool.submit(one_case, name, index, is_checked).result() for index in (0, 1))
+                growth = [
+                    f"{a:.3g} to {b:.3g} {unit} ({b / a:.1f} times)"
+                    for a, b, unit in zip(small, large, ("s", "MiB"), strict=True)
+                ]
+                print(f"{name}, {who}: {', '.join(growth)}", flush=True)
+
+
+if __name__ == "__main__":
+    for chosen in sys.argv[1:] or ["rms_norm", "fmha", "scaling"]:
+        scaling() if chosen == "scaling" else whole_check(chosen)
