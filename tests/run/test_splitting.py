@@ -142,3 +142,9 @@ def test_seats_are_counted_on_each_machine_and_pass_to_a_replacement():
     for node in nodes:
         seats.assign(node)
     assert [node.workerinput["kverify_seat"] for node in nodes] == [0, 0, 0, 1, 1, 1, 1]
+
+
+def test_each_worker_starts_on_one_of_the_heaviest_checks():
+    from kverify._run.workers import dealt
+
+    assert dealt([1, 9, 2, 8, 3, 7, 4], 3, int) == [7, 2, 8, 3, 9, 4, 1]

@@ -68,7 +68,9 @@ def _carry_out(job: Job, tell: Tell) -> Answer:
     if job.name is None:
         entries = _entries(job.targets).values()
         choose_device(job.options.device)
-        return Answer(tuple(Listed(e.name, tuple(e.dtypes(job.options)), e.hides_checks) for e in entries))
+        return Answer(
+            tuple(Listed(e.name, tuple(e.dtypes(job.options)), e.hides_checks, e.weight) for e in entries)
+        )
     entry = _entries(job.targets).get(job.name) if job.targets else find_check(job.name)
     if entry is None:
         raise UsageError(f"{job.name} is gone now that its file has been imported again.")

@@ -45,6 +45,7 @@ class Listed:
     name: str
     dtypes: tuple[str, ...]
     hides_checks: bool
+    weight: int  # a guess at its cost, beside the others
 
 
 @dataclass(frozen=True)

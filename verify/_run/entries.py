@@ -44,6 +44,16 @@ class Entry:
         """Whether it stands for a target that is broken, and may hold any number of checks."""
         return self.is_broken and not self.is_check
 
+    @property
+    def weight(self) -> int:
+        """More dims and arguments make more cases, and modules many more ops in each."""
+        if not isinstance(self.check, Check) or isinstance(found := self.check._description, Exception):
+            return 0
+        has_modules = found.pair.construction is not None or any(
+            argument.build and argument.shape is None for argument in found.arguments.values()
+        )
+        return (len(found.dims) + len(found.arguments)) * (1 + found.has_gradients) * (1 + has_modules)
+
     def dtypes(self, options: Options) -> list[str]:
         if isinstance(self.check, Check):
             return self.check._dtypes(options)

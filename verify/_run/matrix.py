@@ -12,7 +12,7 @@ from kverify._report.results import CheckResult
 from kverify._run.item import CheckItem, labelled
 from kverify._run.options import choose_device
 from kverify._run.plan import PLAN, Plan
-from kverify._run.workers import settle_in
+from kverify._run.workers import dealt, settle_in
 from kverify.errors import UsageError
 
 REFUSED = "kverify refuses: "  # marks a collection error that is the user's, also when a worker sends it
@@ -20,9 +20,9 @@ _STDERR = 2
 
 
 class _SupervisedItem(CheckItem):
-    def __init__(self, *, supervisor: Supervisor, **kwargs: Any) -> None:
+    def __init__(self, *, supervisor: Supervisor, weight: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._supervisor = supervisor
+        self._supervisor, self.weight = supervisor, weight
 
     def carry_out(self) -> CheckResult:
         plan = self.config.stash[PLAN]
@@ -59,6 +59,7 @@ class _Targets(pytest.Collector):
                     name=label,
                     nodeid=label,
                     supervisor=supervisor,
+                    weight=listed.weight,
                     check=listed.name,
                     dtype=dtype,
                     hides_checks=listed.hides_checks,
@@ -72,8 +73,10 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(items: list[CheckItem]) -> Generator[None]:
+def pytest_collection_modifyitems(config: pytest.Config, items: list[CheckItem]) -> Generator[None]:
     """A file that cannot be imported may hold checks that -k asks for, so -k does not hide it."""
     broken = [item for item in items if item.hides_checks]
     yield
     items += [item for item in broken if item not in items]
+    if worker := getattr(config, "workerinput", None):
+        items[:] = dealt(items, worker["workercount"], lambda item: getattr(item, "weight", 0))

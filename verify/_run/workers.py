@@ -4,13 +4,15 @@ import itertools
 import os
 import subprocess
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import pytest
 
 from kverify._isolate.orphans import die_with_parent
 from kverify._run.plan import PLAN
 
+T = TypeVar("T")
 WORKERS_PER_GPU = 8  # for `-n auto`: each takes a CUDA context's worth of its memory
 
 
@@ -36,6 +38,15 @@ def settle_in(config: pytest.Config) -> dict[str, str]:
         die_with_parent()
     gpus = [] if config.stash[PLAN].options.device == "cpu" else visible_gpus()
     return {"CUDA_VISIBLE_DEVICES": gpus[worker["kverify_seat"] % len(gpus)]} if len(gpus) > 1 else {}
+
+
+def dealt(items: Sequence[T], workers: int, weight: Callable[[T], int]) -> list[T]:
+    """In the order in which each worker starts on one of the heaviest, and so none is left with two.
+
+    xdist gives each worker one run of the list, the shorter runs first.
+    """
+    heaviest = sorted(items, key=weight, reverse=True)
+    return [item for seat in reversed(range(workers)) for item in heaviest[seat::workers]]
 
 
 def visible_gpus() -> list[str]:
