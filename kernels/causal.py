@@ -74,7 +74,7 @@ def _packed(
         else:
             segment = middle
     begins, ends = _bound(bounds_ptr, segment, n_rows), _bound(bounds_ptr, segment + 1, n_rows)
-    first = begins + tl.abs(tile - (begins // BLOCK_M + segment)) * BLOCK_M
+    first = begins + (tile - begins // BLOCK_M - segment) * BLOCK_M
     end = tl.minimum(first + BLOCK_M, ends)
     q = load_rows(head_of(q_ptr, q_strides, 0, head), first, end, BLOCK_M, CHANNELS)
     k_head, v_head = head_of(k_ptr, k_strides, 0, head), head_of(v_ptr, v_strides, 0, head)
