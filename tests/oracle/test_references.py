@@ -248,15 +248,18 @@ def test_a_log_sigmoid_may_take_its_gradient_from_a_sigmoid(dtype):
     kv.assert_matches(loss, lambda x: -F.logsigmoid(x), torch.linspace(3, 40, 99).to(dtype).requires_grad_())
 
 
-def test_each_query_has_its_own_error_in_delta():
-    """Two queries with opposite signs attend to one key, so an error that they shared would cancel."""
-    q, k = torch.tensor([[8.0, 1.0], [7.0, -1.0]]), torch.tensor([[1.0, 0.0], [0.0, 0.0]])
+@pytest.mark.parametrize("precision", ["eager", "fused"])
+def test_each_query_has_its_own_error_in_delta(precision):
+    """Two queries with opposite signs attend to one key, so an error that they shared would cancel.
+
+    The two channels of v cancel as well, so that delta is far smaller than its error.
+    """
+    q, k = torch.tensor([[4.0, 1.0], [3.75, -1.0]]), torch.tensor([[1.0, 0.0], [0.0, 0.0]])
     q, k = (x[None, :, None].expand(64, -1, -1, -1).half().requires_grad_() for x in (q, k))
-    v = torch.randn(64, 2, 1, 1, generator=torch.Generator().manual_seed(0)).mul(30).half()
+    v = torch.randn(64, 2, 1, 2, generator=torch.Generator().manual_seed(0)) + torch.tensor([300, -300])
 
     def summed(attention):
-        return lambda q, k, v: attention(q, k, v, False, 1.0)[0].sum(1)
+        return lambda q, k, v: attention(q, k, v, False, 1.0)[0].float().sum((1, 3)).to(q.dtype)
 
-    kv.assert_matches(
-        summed(kv.kernels.fmha), summed(kv.references.fmha), (q, k, v), precision={"grad": "fused"}
-    )
+    kernel, reference = summed(kv.kernels.fmha), summed(kv.references.fmha)
+    kv.assert_matches(kernel, reference, (q, k, v.half()), precision={"grad": precision})

@@ -11,25 +11,17 @@ class Operands:
     def __init__(self, model: Model, noise: Noise, shadows: Shadows) -> None:
         self.model, self.noise, self.shadows = model, noise, shadows
         self.overflowed = False  # whether one so far was too large for its dtype
-        self._softmaxes: set[tuple[int, int]] = set()  # the elements and the width of each that was one
 
     def rounded(self, tensor: torch.Tensor, backward: bool) -> torch.Tensor:
         samples, shadow = self.shadows.read(tensor), self.shadows.of(tensor)
         computed = shadow.samples is not None and tensor.numel() > 0
         if computed and self.model.operand.underflow:
             self.overflowed |= bool(samples.abs().nan_to_num_(0, 0, 0).max() > self.model.operand_max)
-        if computed and shadow.is_softmax and not backward:
-            self._softmaxes.add((tensor.numel(), tensor.shape[-1]))
-            if len(samples) > 2:
-                return self._unnormalised(samples)
+        if computed and shadow.is_softmax and not backward and len(samples) > 2:
+            return self._unnormalised(samples)
         if computed or backward or self.model.rounds_inputs or not shadow.narrow:
             return self.noise.round(samples, self.model.operand)
         return samples
-
-    def is_delta(self, terms: torch.Tensor, total: torch.Tensor) -> bool:
-        """Whether a sum in the backward pass is one over the rows of a softmax that entered a matmul."""
-        width = terms.numel() // total.numel()
-        return terms.shape[-1:] == (width,) and (terms.numel(), width) in self._softmaxes
 
     def _unnormalised(self, weights: torch.Tensor) -> torch.Tensor:
         """An online softmax rounds its weights while each row's largest is 1, as does every fourth sample.

@@ -9,6 +9,7 @@ import torch
 from torch._ops import OpOverload
 
 from kverify._oracle import sums
+from kverify._oracle.deltas import Deltas
 from kverify._oracle.kinds import Kind
 from kverify._oracle.model import Model
 from kverify._oracle.operands import Operands
@@ -49,6 +50,7 @@ class Rules:
         self.model, self.noise, self.shadows = model, noise, shadows
         self.backward = False
         self.operands = Operands(model, noise, shadows)
+        self.deltas = Deltas(model, noise, shadows)
         self._rules: dict[Kind, Callable[[Op], Samples]] = {
             Kind.SELECT: self._select,
             Kind.MOVE: self._move,
@@ -235,10 +237,6 @@ class Rules:
         peak = self.shadows.of(op.args[0]).peak if op.name == "sum" else None
         if peak is not None and peak.squeeze().shape == exact.squeeze().shape:
             samples = samples * self._as_logarithm(peak).reshape(len(samples), *exact.shape)
-        is_wider = self.model.inner.bits > self.model.operand.bits
-        if self.backward and is_wider and op.name == "sum" and self.operands.is_delta(op.args[0], exact):
-            # Flash attention gets it from its rounded output, whose errors differ from query to query.
-            return [self._round(op, samples, Format(self.model.operand.bits))]
         return [self._round(op, samples)]
 
     def _as_logarithm(self, peak: torch.Tensor) -> torch.Tensor:
@@ -262,6 +260,10 @@ class Rules:
         for exact, samples, spread in zip(op.results, self._each(op, self._operand), spreads, strict=True):
             samples += spread.random * self.noise.normal(exact.shape)
             samples += spread.shared * self.noise.shared_normal(samples.ndim)
+            if op.name in ("mm", "bmm") and not self.backward:
+                self.deltas.note(op.args, exact)
+            elif op.name in ("mm", "bmm") and (error := self.deltas.error(op.args, exact)) is not None:
+                samples += error
             noisy.append(self._round(op, samples))
         return noisy
 
