@@ -59,9 +59,35 @@ EXAMPLES = [
     ),
     ("a constant changed", "tl.store(p, 0.5 * LOG2_E)", ["0.505", "0.5 * LOG2_E * 1.01", "LOG2_E * 1.01"]),
 ]
+OTHER_SPELLINGS = [
+    ("a mask dropped", "(p + i).store(x, m)", ["tl.store(p + i, x)"]),
+    ("a mask dropped", "s += tl.where(m, 0, -1e6)", ["0"]),
+    ("a mask dropped", "m &= i < n", ["m = i < n", "pass"]),
+    ("a mask dropped", "m = a and b and c", ["a and b", "a and c", "b and c"]),
+    ("off by one", "y = tl.where(x > 0, x, 0) + tl.where(a < b, b, a)", []),
+    ("off by one", "x = tl.load(p + tl.where(i >= n, 0, i))", ["i > n"]),
+    ("off by one", "key = tl.where(bits < 0, ~bits, bits)", ["bits <= 0"]),
+    ("off by one", "while i < n:\n    i += BLOCK", ["i < n - 1"]),
+    ("off by one", "while i < n:\n    i += 1", ["i < n - 1", "i <= n"]),
+    ("a wrong other", "x = tl.load(other=0, mask=m, pointer=p)", ["tl.load(p, other=1, mask=m)"]),
+    ("a wrong other", "x = tl.load(block, boundary_check=(0,), padding_option='zero')", ["'nan'"]),
+    ("a stride taken as 1", "p = x_ptr + i * layout.row_stride", ["1"]),
+    ("a stride swapped", "p = tl.make_block_ptr(x_ptr, (m, n), (sm, sn), at, tile, order)", ["sn", "sm"]),
+    ("precision narrowed", "x = x.to(float32)", ["tl.float16"]),
+    ("= for +=", IN_A_LOOP + "x = tl.load(x_ptr)\n    x_ptr = x_ptr + n", ["pass"]),
+    ("= for +=", IN_A_LOOP + "p = tl.advance(p, by)\n    q = q.advance(by)", ["pass", "pass"]),
+    ("a loop cut short", "while i < n:\n    i += BLOCK", ["i < n - BLOCK"]),
+    ("an atomic made plain", "p.atomic_or(x)\ntl.atomic_add(*given)", ["tl.store(p, x)"]),
+    ("an atomic made plain", "old = tl.atomic_xchg(p, x)", ["(tl.load(p), tl.store(p, x))[0]"]),
+    ("an atomic made plain", "while tl.atomic_cas(lock, 0, 1):\n    pass", ["tl.load(lock)"]),
+    ("an atomic made plain", "descriptor.atomic_add([i], x)", ["descriptor.store([i], x)"]),
+    ("an operator changed", "y = exp(x)\nk = max(i, n)", ["tl.exp2(x)", "min(i, n)"]),
+    ("an operator changed", "y = x.abs()\nz = w.T", ["x", "w"]),
+    ("a constant changed", "descriptor.store([i], x)", ["x * 1.01"]),
+]
 
 
-@pytest.mark.parametrize(("kind", "body", "expected"), EXAMPLES)
+@pytest.mark.parametrize(("kind", "body", "expected"), EXAMPLES + OTHER_SPELLINGS)
 def test_the_changes_of_a_kind(kind, body, expected):
     assert changes(body, kind) == expected
 

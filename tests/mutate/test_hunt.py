@@ -1,5 +1,7 @@
 """How a mutant is taken through the cases."""
 
+import runpy
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -38,8 +40,8 @@ class Repeat(torch.autograd.Function):
         return out
 
 
-def hunt_for(**settings):
-    check = kv.check(Repeat.apply, lambda x: x.repeat(3, 1), {"x": "D"}, dims={"D": [3, 8]}, **settings)
+def hunt_for(kernel=Repeat.apply, reference=lambda x: x.repeat(3, 1), **settings):
+    check = kv.check(kernel, reference, {"x": "D"}, dims={"D": [3, 8]}, **settings)
     surveyor = Surveyor("f::repeat", check._description, torch.float32, make_options("quick", (), "cpu", 0))
     surveyor.run()
     survey = surveyor.survey()
@@ -91,3 +93,54 @@ def test_a_failure_of_kverify_is_no_catch(plain):
 
     with mock.patch.object(retrial, "fingerprint", side_effect=RuntimeError):
         assert hunt.run(mutants[0], lambda name, visit: None).fate is Fate.UNSUPPORTED
+
+
+def test_a_mutant_that_was_not_planted_is_not_called_the_same_code(plain):
+    hunt, mutants = plain
+
+    assert hunt.run(replace(mutants[0], start=0), lambda name, visit: None).fate is Fate.UNSUPPORTED
+
+
+TICKETS = """
+import torch
+from triton import jit
+from triton.language import atomic_add, atomic_xchg, exp, load, num_programs, store
+
+COUNTER = torch.zeros(1, dtype=torch.int32)
+
+@jit
+def kernel(x_ptr, y_ptr, counter):
+    ticket = atomic_add(counter, 1)
+    if ticket == num_programs(0) - 1:
+        atomic_xchg(counter, 0)
+    store(y_ptr + ticket, exp(load(x_ptr + ticket)))
+
+def launch(x):
+    y = torch.empty(len(x))
+    kernel[(len(x),)](x.contiguous(), y, COUNTER)
+    return y
+"""
+
+
+@pytest.fixture
+def tickets(tmp_path):
+    (tmp_path / "tickets.py").write_text(TICKETS)
+    hunt, mutants = hunt_for(runpy.run_path(str(tmp_path / "tickets.py"))["launch"], torch.exp, grad=False)
+
+    def outcome(before, after):
+        mutant = next(x for x in mutants if x.before.startswith(before) and after in x.after)
+        return hunt.run(mutant, lambda name, visit: None).fate, hunt.is_spoilt(lambda name, visit: None)
+
+    return outcome
+
+
+def test_a_mutant_compiles_in_a_file_with_no_name_for_the_language(tickets):
+    assert tickets("exp", "exp2") == (Fate.CAUGHT, False)
+
+
+def test_an_atomic_whose_result_is_used_is_made_plain(tickets):
+    assert tickets("atomic_add", ")[0]")[0] is Fate.CAUGHT
+
+
+def test_a_mutant_that_leaves_a_counter_dirty_spoils_its_process(tickets):
+    assert tickets("atomic_xchg", "pass") == (Fate.CAUGHT, True)

@@ -93,6 +93,24 @@ def test_other_is_dead_only_where_its_lanes_reach_no_result(use):
 
 
 @triton.jit
+def guarded(x_ptr, y_ptr, n, SUMMED: tl.constexpr, OTHER: tl.constexpr):
+    cols = tl.arange(0, 16)
+    x = tl.load(x_ptr + cols, cols < n, other=OTHER)
+    if tl.program_id(0) >= n:
+        return
+    if n > 8:
+        if n > 12:
+            return
+        tl.store(x_ptr + cols, x, cols < n)
+    tl.store(y_ptr + cols, x - tl.sum(x) if SUMMED else x, cols < n)
+
+
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_other_is_followed_past_an_early_return(is_summed):
+    assert (digest(guarded, 5, is_summed, 0.0) != digest(guarded, 5, is_summed, 1.0)) == is_summed
+
+
+@triton.jit
 def helper(x, y):
     return x * y - y
 

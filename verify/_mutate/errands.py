@@ -72,7 +72,7 @@ def hunt(job: Job, entries: Mapping[str, Entry], tell: Listener, folder: str, mu
     tried = _hunts[folder].run(mutant, announce)
     if context_error() is not None:
         return Answer(found=replace(tried, fate=Fate.CAUGHT), is_spoilt=True)
-    return Answer(found=tried)
+    return Answer(found=tried, is_spoilt=_hunts[folder].is_spoilt(announce))
 
 
 def _surveys(folder: str) -> list[Survey]:

@@ -19,6 +19,7 @@ class Hunt:
         self, surveys: Sequence[Survey], descriptions: Mapping[str, Description], device: str
     ) -> None:
         self._surveys, self._descriptions, self._retrials = surveys, descriptions, Retrials(device)
+        self._last: tuple[str, Visit] | None = None  # the latest case that ran changed code
 
     def run(self, mutant: Mutant, announce: Callable[[str, Visit], None]) -> Tried:
         place = mutant.place
@@ -30,7 +31,9 @@ class Hunt:
                 if codes <= unchanged:
                     continue
                 announce(name, visit)
-                fate, share = self._try(self._descriptions[name], visit)
+                fate, share = self._try(self._descriptions[name], visit, mutant)
+                if fate is not Fate.SAME:
+                    self._last = name, visit
                 if fate in (Fate.CAUGHT, Fate.REJECTED, Fate.UNSUPPORTED):
                     return Tried(mutant, fate)
                 unchanged |= codes if fate is Fate.SAME else set()
@@ -44,6 +47,18 @@ class Hunt:
         is_reached = any(place in survey.reached for survey in self._surveys)
         return Tried(mutant, Fate.UNSEEN if is_reached else Fate.UNREACHED)
 
+    def is_spoilt(self, announce: Callable[[str, Visit], None]) -> bool:
+        """Whether the last mutant has left something behind that fails the kernel as it is.
+
+        A lock or a counter that lives from call to call would get every later mutant caught.
+        """
+        if self._last is None:
+            return False
+        (name, visit), self._last = self._last, None
+        announce(name, visit)
+        fate, _ = self._try(self._descriptions[name], visit, None)
+        return not fate.survives
+
     def _cases(self, place: tuple[str, int]) -> Iterator[tuple[str, Visit, set[Code]]]:
         """Those that compile the line. The checks and dtypes take turns, by the launches that they spend."""
         turns = []
@@ -54,7 +69,7 @@ class Hunt:
             turns += [(cost, (survey.name, *case)) for cost, case in zip(spent, found, strict=True)]
         return (turn for _, turn in sorted(turns, key=lambda turn: turn[0]))
 
-    def _try(self, description: Description, visit: Visit) -> tuple[Fate, float]:
+    def _try(self, description: Description, visit: Visit, mutant: Mutant | None) -> tuple[Fate, float]:
         try:
             inputs, verdict = self._retrials.run(description, visit)
         except (DescriptionError, OracleError):  # over what the kernel chose, and that is no pass either
@@ -63,10 +78,10 @@ class Hunt:
             return Fate.UNSUPPORTED, 0
         if any(finding.kind == "compile" for finding in verdict.findings):
             return Fate.REJECTED, 0
-        if verdict.launches and {x.digest for x in verdict.launches.lowered} == {
-            x.digest for x in visit.codes
-        }:
-            return Fate.SAME, 0
+        lowered = verdict.launches.lowered if verdict.launches else set()
+        if mutant and {each.digest for each in lowered} == {code.digest for code in visit.codes}:
+            is_planted = any(source.text == mutant.text for each in lowered for source in each.sources)
+            return Fate.SAME if is_planted else Fate.UNSUPPORTED, 0
         if verdict.findings:
             applicable = KnownFaults(description.pair).applicable(inputs)
             if any(excuse(finding, applicable) is None for finding in verdict.findings):

@@ -4,9 +4,10 @@ import ast
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from kverify._mutate.faults import FAULTS, Site
+from kverify._mutate.faults import FAULTS
 from kverify._mutate.results import Mutant
-from kverify._mutate.roles import Roles
+from kverify._mutate.roles import Roles, respell_methods
+from kverify._mutate.sites import Site
 from kverify._triton import Source, rewritten
 
 
@@ -14,6 +15,7 @@ def mutants_of(source: Source) -> list[Mutant]:
     """In the order of the text. Of two kinds that make the same change, the first names it."""
     function = ast.parse(source.text).body[0]
     assert isinstance(function, ast.FunctionDef), "Triton takes nothing else"
+    respell_methods(function, source.language)
     found: dict[str, Mutant] = {}
     for mutant in _candidates(source, Roles(function)):
         if mutant.before != mutant.after:

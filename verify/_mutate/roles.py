@@ -30,7 +30,20 @@ def names_in(node: ast.AST) -> set[str]:
 
 def is_access(node: ast.AST) -> bool:
     """A load or a store through a descriptor is a method of it, and takes other arguments."""
-    return called(node) in ACCESSES and not isinstance(_first_argument(node), ast.List | ast.Tuple | None)
+    if not isinstance(node, ast.Call) or called(node) not in ACCESSES:
+        return False
+    return not isinstance(_first_argument(node), ast.List | ast.Tuple | ast.Starred | None)
+
+
+def respell_methods(function: ast.FunctionDef, language: str) -> None:
+    """Makes `tl.store(p, x)` of `p.store(x)`, and likewise for atomics."""
+    for node in ast.walk(function):
+        match node:
+            case ast.Call(ast.Attribute(owner, name) as method, args) if name in ACCESSES and name != "load":
+                is_module = ast.unparse(owner).partition(".")[0] in (language, "language", "tl", "triton")
+                if not is_module and not (args and isinstance(args[0], ast.List | ast.Tuple)):
+                    method.value = ast.copy_location(ast.Name(language, ast.Load()), owner)
+                    args.insert(0, owner)
 
 
 def _first_argument(node: ast.AST) -> ast.expr | None:
@@ -44,6 +57,13 @@ def arguments_of(access: ast.Call) -> dict[str, ast.expr]:
     given = dict(zip((*parameters, "boundary_check", "padding_option"), access.args, strict=False))
     given |= {keyword.arg: keyword.value for keyword in access.keywords if keyword.arg}
     return {name: value for name, value in given.items() if ast.unparse(value) != "None"}
+
+
+def _described_strides(node: ast.AST) -> list[ast.expr]:
+    if not isinstance(node, ast.Call) or called(node) not in ("make_block_ptr", "make_tensor_descriptor"):
+        return []
+    given = node.args[2:3] + [keyword.value for keyword in node.keywords if keyword.arg == "strides"]
+    return [stride for strides in given for stride in getattr(strides, "elts", [])]
 
 
 def _outside_loads(node: ast.AST) -> Iterator[ast.AST]:
@@ -112,22 +132,23 @@ class Roles:
 
     @cached_property
     def strides(self) -> list[ast.expr]:
-        """The uses of a stride: by its name, or as an argument that an index is multiplied by."""
+        """The uses of a stride: by its name, in a list of strides, or as a factor in an address."""
         run_time = {
             parameter.arg
             for parameter in self.function.args.args
             if "constexpr" not in ast.unparse(parameter.annotation or ast.Pass())
         }
         found: list[ast.expr] = []
+        described = {stride for node in ast.walk(self.function) for stride in _described_strides(node)}
         for node in self.live():
-            if not isinstance(node, ast.Name) or not isinstance(node.ctx, ast.Load):
+            if not isinstance(node, ast.Name | ast.Attribute) or not isinstance(node.ctx, ast.Load):
                 continue
-            parent = self.parents[node]
+            parent, name = self.parents[node], node.id if isinstance(node, ast.Name) else node.attr
             is_factor = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Mult)
-            if "stride" in node.id.lower():
+            if "stride" in name.lower():
                 is_item = isinstance(parent, ast.Subscript) and parent.value is node
                 found.append(parent if is_item and isinstance(parent, ast.expr) else node)
-            elif is_factor and node.id in run_time and node in self.addresses:
+            elif node in described or (is_factor and name in run_time and node in self.addresses):
                 found.append(node)
         return found
 

@@ -6,6 +6,7 @@ the same condition drops them. Whatever is not understood counts as a use.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from kverify._triton.machine.ir import Block, Op
@@ -39,9 +40,10 @@ _Padding = set[tuple[Op, _Form]]  # for each load, a condition that its masked l
 
 def dead_padding(function: Op) -> set[Op]:
     flow = _Flow()
-    if len(function.regions[0]) > 1:  # an early return: blocks then need not come in the order that they run
-        return set()
-    flow.block(function.regions[0][0], 0)
+    blocks = {block.label: block for block in function.regions[0]}  # several, if it returns early
+    successors = {label: block.ops[-1].successors for label, block in blocks.items()}
+    for label in reversed(list(TopologicalSorter(successors).static_order())):
+        flow.block(blocks[label], 0)
     return {op for op in function.walk() if op.name == "tt.load"} - flow.used
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import triton
+
 from kverify._triton.internals import JITCallable, JITFunction
 from kverify._triton.lowering import unstored
 from kverify._triton.patching import patched
@@ -40,7 +42,10 @@ def rewritten(start: tuple[str, int], original: str, text: str) -> Iterator[None
         place = function.fn.__code__.co_filename, function.starting_line_number
         return text if place == start and own == original else own
 
+    scope_of = JITCallable.get_capture_scope
     patches = [
+        # The new text may need `triton.language` in a file that has no name for it.
+        (JITCallable, "get_capture_scope", lambda function: {"triton": triton} | scope_of(function)),
         (JITCallable, "_src", _afresh("_src", text_of)),
         (JITCallable, "hash", _afresh("hash", lambda function: None)),
         (JITCallable, "used_global_vals", _afresh("used_global_vals", lambda function: {})),
