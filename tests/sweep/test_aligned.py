@@ -1,35 +1,54 @@
-"""Faults on the paths that are taken only when sizes and strides line up."""
+"""The cases that need more than two things at once."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import kverify as kv
+from kverify._sweep.case import Outcome
+from kverify._sweep.inputs import build_inputs
+from kverify._sweep.profiles import PROFILES
+from kverify._sweep.space import Space
+from kverify._sweep.sweep import Sweep
 
 ARGS = {"q": "B M H K", "k": "B N H K", "v": "B N H V", "flag": [False, True]}
 
 
-def reference(q, k, v, flag=False):
-    return q.sum((1, 3))[..., None] + k.sum((1, 3))[..., None] + v.sum(1) + flag
+def op(q, k, v, flag=False):
+    return q
 
 
-def borrows_strides(q, k, v, flag=False):
-    """It copies all but aligned heads of one size, and reads v by the strides of k."""
-    is_aligned = k.shape == v.shape and k.shape[3] % 32 == 0
-    if is_aligned and v.is_contiguous() and k.stride()[2:] == (3 * k.shape[3], 1):
-        v = v.flip(2)
-    return reference(q, k, v, flag)
+@pytest.fixture(scope="module")
+def sweep():
+    """The description, and the cases of its default sweep."""
+    description, cases = kv.check(op, op, ARGS, grad=False)._description, []
+    trials = SimpleNamespace(
+        outputs=[], tuned={}, attempt=lambda case, _: cases.append(case) or Outcome.COMPARED
+    )
+    Sweep(Space(description, PROFILES["default"]), trials, torch.float32, 0, "cpu").run()
+    return description, cases
 
 
-def skips_masks(q, k, v, flag=False):
-    is_even = q.shape[1] == k.shape[1] and all(size % 32 == 0 for size in (*q.shape[1::2], v.shape[3]))
-    return reference(q, k, v, flag and not is_even)
+@pytest.mark.parametrize("name", "qkv")
+def test_each_tensor_alone_has_other_strides_where_no_wrapper_would_copy_it(sweep, name):
+    description, cases = sweep
+    (case,) = (case for case in cases if case.layouts == {name: "sliced"})
+
+    strides = build_inputs(description, case).tensors[name].geometry.strides
+
+    assert case.sizes["K"] == case.sizes["V"] in (32, 64, 128)
+    assert strides[2:] == (3 * case.sizes["K"], 1)
 
 
-@pytest.mark.parametrize(("kernel", "says"), [(borrows_strides, "k sliced"), (skips_masks, "flag=True")])
-def test_a_fault_on_an_aligned_path_is_caught(kernel, says):
-    check = kv.check(kernel, reference, ARGS, dtypes=[torch.float32], values="normal", grad=False)
+def test_each_option_meets_sizes_that_are_all_round(sweep):
+    even = [case for case in sweep[1] if not any(case.sizes[dim] % 32 for dim in "MNKV")]
 
-    report = check.run(seed=0)
+    assert {case.options.get("flag") for case in even if case.sizes["M"] == case.sizes["N"]} == {None, 1}
 
-    assert not report.passed
-    assert says in str(report)
+
+@pytest.mark.parametrize("pattern", ["huge", "tiny", "opposed"])
+def test_each_option_meets_a_pattern_in_all_inputs_at_a_telling_size(sweep, pattern):
+    telling = [c for c in sweep[1] if c.values == dict.fromkeys("qkv", pattern) and min(c.sizes.values()) > 1]
+
+    assert {case.options.get("flag") for case in telling} == {None, 1}

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from kverify._sweep.case import Case
 from kverify._sweep.layouts import SLICED
-from kverify._sweep.space import RANK, Factor, Space
+from kverify._sweep.space import RANK, Space
 
 _ROUND = (64, 32, 128)
 _ODD = (5, 3, 2)
@@ -31,9 +31,8 @@ def aligned_cases(space: Space, template: Case) -> Iterator[tuple[Case, list[str
         sizes = dict(zip(outer, itertools.cycle(_ODD))) | dict.fromkeys(inner, _ROUND[turn % len(_ROUND)])
         yield _case(space, template, sizes, layouts, turn), inner
     # No block is ragged, and the sizes are equal: in two outer dims at a time, as for queries and keys.
-    choices = [len(levels) for factor, levels in space.factors.items() if factor.kind == "option"]
     pairs = list(itertools.combinations(outer, min(len(outer), 2)))
-    for turn in range(max([len(_EQUAL), *choices]) if len(pairs) == 1 else len(_EQUAL)):
+    for turn in range(max([len(_EQUAL), *space.listed.values()]) if len(pairs) == 1 else len(_EQUAL)):
         for pair in pairs:
             sizes = dict.fromkeys(outer, 2) | dict.fromkeys([*inner, *pair], _EQUAL[turn % len(_EQUAL)])
             yield _case(space, template, sizes, {}, turn + 1), [*inner, *pair]
@@ -43,11 +42,7 @@ def _case(
     space: Space, template: Case, sizes: Mapping[str, int], layouts: Mapping[str, str], turn: int
 ) -> Case:
     """The options take their choices in turn. The values are the plainest that each tensor may have."""
-    options = {
-        name: turn % argument.options
-        for name, argument in space.description.arguments.items()
-        if Factor("option", name) in space.factors and not argument.is_scalar and name not in layouts
-    }
+    options = {name: choice for name, choice in space.choices(turn).items() if name not in layouts}
     return space.assemble(
         template,
         {name: space.domains[name].nearest(size) for name, size in sizes.items()},

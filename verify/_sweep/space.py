@@ -60,6 +60,11 @@ class Space:
         self.layouts = allowed_layouts(description)
         self.patterns = allowed_patterns(description, profile)
         self.factors = self._factors()
+        self.listed = {
+            name: argument.options
+            for name, argument in description.arguments.items()
+            if argument.options > 1 and not argument.is_scalar
+        }
 
     def _size_classes(self, dim: str) -> dict[Level, Sequence[int]]:
         domain = self.domains[dim]
@@ -121,7 +126,7 @@ class Space:
             sizes,
             int(row.get(RANK, 0)),
             {factor.name: str(level) for factor, level in row.items() if factor.kind == "layout"},
-            self._values(str(row[VALUES]), str(row[FOCUS])),
+            self.values(str(row[VALUES]), str(row[FOCUS])),
             options,
         )
 
@@ -148,11 +153,15 @@ class Space:
             options={name: number for name, number in options.items() if number},
         )
 
-    def _values(self, pattern: str, focus: str) -> dict[str, str]:
+    def values(self, pattern: str, focus: str = EVERY) -> dict[str, str]:
         able = [name for name, patterns in self.patterns.items() if pattern in patterns]
         arguments = [name for name in able if name != UPSTREAM]
         chosen = [focus] if focus in able else arguments[: 1 if pattern in NON_FINITE else None] or able
         return {name: pattern if name in chosen else patterns[0] for name, patterns in self.patterns.items()}
+
+    def choices(self, turn: int) -> dict[str, int]:
+        """Every listed option takes its choices in turn."""
+        return {name: turn % count for name, count in self.listed.items()}
 
     def reached(self, row: Row, case: Case) -> Row:
         """The levels of `row` that `case` still has, now that its sizes may have been cut."""

@@ -8,8 +8,11 @@ from dataclasses import dataclass, field, replace
 from kverify._names import LEADING
 from kverify._sweep.case import Case
 from kverify._sweep.layouts import FAR
-from kverify._sweep.space import Space
+from kverify._sweep.space import VALUES, Space
+from kverify._sweep.values import NORMAL
 
+_EXTREMES = ("huge", "tiny", "opposed")
+_MOST_CHOICES = 4
 _WARM_UP = 12  # calls at one shape, after which a wrapper may take another path
 
 
@@ -49,6 +52,7 @@ def variants(
             cases += [replace(case, config=config) for case in (next(ragged), *itertools.islice(large, 1))]
     if profile.pairs:
         cases += [replace(case, compiled=True) for case in _to_compile(space, compared, telling[0])]
+        cases += _options_at_the_extremes(space, telling[0])
     if profile.extremes and device == "cuda" and telling[0].dtype.itemsize == 2:  # 8 GiB for each
         cases += [
             replace(telling[0], layouts={name: FAR})
@@ -74,6 +78,15 @@ def _dullness(case: Case) -> tuple[int, ...]:
         len(case.values),
         sum(size % 16 == 0 or size < 16 for size in sizes),
     )
+
+
+def _options_at_the_extremes(space: Space, usual: Case) -> Iterator[Case]:
+    """A pair of an option and a pattern may have been met in one tensor alone, or at a size of 1."""
+    for pattern in (pattern for pattern in _EXTREMES if pattern in space.factors[VALUES]):
+        values = {name: chosen for name, chosen in space.values(pattern).items() if chosen != NORMAL}
+        for turn in range(min(max(space.listed.values(), default=0), _MOST_CHOICES)):
+            options = {name: choice for name, choice in space.choices(turn).items() if choice}
+            yield replace(usual, values=values, options=options)
 
 
 def _omissions(names: Sequence[str]) -> list[tuple[str, ...]]:
