@@ -52,6 +52,7 @@ def test_a_weak_check_has_survivors_and_fails_the_gate(project):
         ("x = -x", "in kernel: 1 mutant. No case reaches this line"),
     ]:
         assert f"k.py:{line_of(file, text)} {survivor}" in outcome.out
+    assert "  - return x * 2.0\n  + return x * (2.02)\n" in outcome.out
     assert "Not counted: 1 that compile to the same code" in outcome.out
     assert "no case calls them: spare" in outcome.out
     assert "Score 50%: 7 of 14 mutants caught, which is below --min-score 0.9" in outcome.out

@@ -155,7 +155,7 @@ def _constant_changed(site: Site) -> Changes:
         if node in ast.walk(arguments.get("other", ast.Pass())):
             return
     match outer:
-        case ast.Call(args=[ast.List() | ast.Tuple(), value]) if called(outer) == "store" and node is value:
+        case ast.Call(args=[ast.List() | ast.Tuple(), tile]) if called(outer) == "store" and node is tile:
             yield f"{bracketed(node)} * {_SLIGHTLY}"
     match node:
         case ast.Constant(bool() | str() | None):

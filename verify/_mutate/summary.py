@@ -3,6 +3,7 @@
 import ast
 import linecache
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -50,10 +51,19 @@ def _survivors(survivors: Sequence[Tried]) -> Iterator[str]:
         if each.fate is not Fate.UNREACHED:
             share = f", at up to {used(each.used)} of it" * (each.fate is Fate.TOLERATED)
             yield f"{head}: {mutant.kind}. {each.fate.value.capitalize()}{share}"
-            yield from (f"  - {mutant.before}", f"  + {mutant.after}")
+            before, after = _change(mutant)
+            yield from (f"  - {before}", f"  + {after}")
         elif count := unreached.pop(mutant.place, 0):
             yield f"{head}: {plural(count, 'mutant')}. {each.fate.value.capitalize()}"
             yield f"    {linecache.getline(*mutant.place).strip()}"
+
+
+def _change(mutant: Mutant) -> tuple[str, str]:
+    """A lone name or number may stand more than once in its line, so it is shown there."""
+    if not re.fullmatch(r"[\w.]+", mutant.before):
+        return mutant.before, mutant.after
+    lines = zip(mutant.original.split("\n"), mutant.text.split("\n"), strict=True)
+    return next((old.strip(), new.strip()) for old, new in lines if old != new)
 
 
 def _by_kind(tried: Sequence[Tried]) -> Iterator[str]:
