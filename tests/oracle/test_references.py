@@ -5,6 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import kverify as kv
+from kverify._oracle.lifting import in_float64
+from kverify._oracle.model import make_model
+from kverify._oracle.replay import Replay
 from kverify._run.options import make_options
 from kverify._run.targets import find_check
 from kverify._sweep.case import Case
@@ -263,3 +266,23 @@ def test_each_query_has_its_own_error_in_delta(precision):
 
     kernel, reference = summed(kv.kernels.fmha), summed(kv.references.fmha)
     kv.assert_matches(kernel, reference, (q, k, v.half()), precision={"grad": precision})
+
+
+def test_rounding_may_pick_a_winner_that_is_far_behind():
+    """The logits are near 3,600, where bf16 has steps of 16."""
+
+    def weights(x, w):
+        return (x * w).softmax(-1)
+
+    for x, w in (60 + 2 * torch.randn(3, 2, 3000, 4)).bfloat16():
+        kv.assert_matches(weights, weights, (x.clone().requires_grad_(), w))
+
+
+def test_the_replays_of_a_softmax_of_huge_logits_stay_finite_in_fp16():
+    """Or else few are left, which do not show every winner."""
+    x = (5000 + torch.randn(64, 4)).double()
+    mode = Replay(make_model("eager", torch.float16, False, None), 16, 0, x.device)
+    mode.shadows.own(x).narrow = True
+    with in_float64(mode):
+        weights = (x * x).softmax(-1)
+    assert mode.deviations({"out": weights})["out"].isfinite().double().mean() > 0.99
