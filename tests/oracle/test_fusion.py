@@ -21,7 +21,7 @@ def test_one_pass_gives_the_same_samples(to):
     x = x.cuda().mT
 
     fused = Noise(8, 0, x.device).round(x, to)
-    with mock.patch.object(rounding, "fused_round", lambda: None):
+    with mock.patch.object(rounding, "fused_round", return_value=None):
         plain = Noise(8, 0, x.device).round(x, to)
 
     assert rounding.fused_round() is not None
