@@ -61,7 +61,7 @@ class Noise:
         # A kernel need not round, and so need not underflow, at each op. Two of four samples pass some over.
         may_pass = torch.arange(len(self._factors), device=device) % 4 >= 2
         self._spacings = torch.where(may_pass & (self._factors.flip(0) < 0.75), 2.0**-60, 1.0)
-        self._shifts = torch.arange(samples, device=device) % 2 * _TO_LAST_BITS
+        self._by_shift: dict[tuple[int, int], torch.Tensor] = {}
         self._by_format: dict[Format, torch.Tensor] = {}
 
     def per_sample(self, values: torch.Tensor, ndim: int) -> torch.Tensor:
@@ -95,28 +95,44 @@ class Noise:
             )
         start = self._random.randrange(2048)
         factor = self.per_sample(self._factors[start : start + self.samples], x.ndim)
-        shifts, ulp = self.per_sample(self._shifts, x.ndim), 1 << _FLOAT64_BITS - to.bits
-        half = 0 if to.truncates else ulp // 2
+        dropped = _FLOAT64_BITS - to.bits
         if x.is_cuda and (fused := fused_round()):
-            limits = {"ulp": ulp, "middle": half, "small": 2**to.bits, "least": _NEGLIGIBLE}
-            tensors = x.double(), factor, shifts.double(), self._spacing(to, start, x.ndim)
+            half = 0 if to.truncates else 2**dropped // 2
+            limits = {"ulp": 2**dropped, "middle": half, "small": 2**to.bits, "least": _NEGLIGIBLE}
+            shifts = self._shifts(0, x.ndim).double()
+            tensors = x.double(), factor, shifts, self._spacing(to, start, x.ndim)
             return fused(*tensors, **{name: float(limit) for name, limit in limits.items()})
         scaled = x * factor
         torch.hardshrink(scaled, _NEGLIGIBLE, out=scaled)
         bits = scaled.view(torch.int64)
-        error = torch.bitwise_left_shift(bits, shifts)
-        error.add_(half).bitwise_and_(ulp - 1).sub_(half)
-        if to.underflow:
-            spacing = self._spacing(to, start, x.ndim)
-            steps = scaled / spacing
-            size = steps.abs()
-            small = size < 2**to.bits
-            # A value near the smallest one may round up or down. One far below it is always lost.
-            steps += size.mul_(4).clamp_(max=1).mul_(error).mul_(self.alternating(0, 1 / ulp, x.ndim))
+        if to.truncates:
+            error = (bits << self._shifts(0, x.ndim)).bitwise_and_(2**dropped - 1)
+        else:  # the dropped bits, as a signed number
+            error = (bits << self._shifts(64 - dropped, x.ndim)).bitwise_right_shift_(64 - dropped)
+        tiny = self._near_underflow(scaled, error, to, start) if to.underflow else None
         bits -= error
-        if to.underflow:
-            scaled = torch.where(small, steps.round_().mul_(spacing), scaled)
-        return scaled.div_(factor)
+        return (scaled if tiny is None else torch.where(*tiny, scaled)).div_(factor)
+
+    def _near_underflow(
+        self, scaled: torch.Tensor, error: torch.Tensor, to: Format, start: int
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Which values are subnormal, if any are, and what they round to."""
+        spacing = self._spacing(to, start, scaled.ndim)
+        steps = scaled / spacing
+        size = steps.abs()
+        if not size.numel() or size.min() >= 2**to.bits:
+            return None
+        small = size < 2**to.bits
+        # A value near the smallest one may round up or down. One far below it is always lost.
+        wobble = self.alternating(0, 2.0 ** (to.bits - _FLOAT64_BITS), scaled.ndim)
+        steps.addcmul_(size.mul_(4).clamp_(max=1).mul_(error), wobble)
+        return small, steps.round_().mul_(spacing)
+
+    def _shifts(self, least: int, ndim: int) -> torch.Tensor:
+        if (least, ndim) not in self._by_shift:
+            shifts = torch.arange(self.samples, device=self.device) % 2 * _TO_LAST_BITS + least
+            self._by_shift[least, ndim] = self.per_sample(shifts, ndim)
+        return self._by_shift[least, ndim]
 
     def _spacing(self, to: Format, start: int, ndim: int) -> torch.Tensor:
         """Of the smallest numbers, in each sample. It is 0 for a format that does not underflow."""
