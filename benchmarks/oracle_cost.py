@@ -15,13 +15,13 @@ from model_sizes import cases
 
 from kverify._execute.choices import with_choices
 from kverify._judge.values import FIRST_OF_MANY, model_for
-from kverify._oracle.evaluate import lifted
 from kverify._oracle.expected import Expected
 from kverify._oracle.slices import Slices
 from kverify._run.targets import find_checks
 from kverify._run.trial import oracle_for
 from kverify._sweep.inputs import build_inputs
 from kverify._sweep.limits import Meter
+from kverify._sweep.placing import lifted
 from kverify._trees import named_outputs
 
 GPU = torch.device("cuda")

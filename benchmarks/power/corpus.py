@@ -57,7 +57,7 @@ _SHAPES = {
         "kl_divergence": _LOGITS,
         "total_variation": _LOGITS,
         "jensen_shannon": _LOGITS,
-        "attention_residual": {"N": 4, "T": 32, "D": 128},
+        "modulated_norm": {"B": 2, "T": 32, "D": 512},
     },
     "from_fla": {
         "log_sigmoid": _ROWS,

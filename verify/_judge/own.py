@@ -3,8 +3,8 @@
 import torch
 
 from kverify._describe.calls import call_by_name
-from kverify._oracle.evaluate import lifted
 from kverify._oracle.expected import Expectation
+from kverify._sweep.placing import lifted
 from kverify.errors import DescriptionError
 
 

@@ -10,14 +10,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from kverify._describe.calls import call_by_name, read_gradients
 from kverify._describe.pair import Pair
 from kverify._oracle.lifting import Lift, in_float64
-from kverify._sweep.placing import Inputs
+from kverify._sweep.placing import Inputs, lifted
 from kverify._trees import named_outputs, with_leaves
 from kverify.errors import KverifyError, OracleError
-
-
-def lifted(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Moved first: torch would widen it on the CPU."""
-    return values.to(device).to(dtype=torch.float64 if values.is_floating_point() else None, copy=True)
 
 
 @contextmanager

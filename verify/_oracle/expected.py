@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from kverify._describe.pair import Pair
-from kverify._oracle.evaluate import Run, lifted
+from kverify._oracle.evaluate import Run
 from kverify._oracle.gates import cancellation
 from kverify._oracle.kinds import KINKED
 from kverify._oracle.lifting import Lift
@@ -14,7 +14,7 @@ from kverify._oracle.model import Model
 from kverify._oracle.replay import Replay
 from kverify._oracle.upstream import masks_of, upstream_of
 from kverify._sweep.limits import Meter
-from kverify._sweep.placing import Inputs, Placed
+from kverify._sweep.placing import Inputs, Placed, lifted
 from kverify._trees import named_outputs
 from kverify.errors import OracleError
 

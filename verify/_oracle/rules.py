@@ -3,14 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.nn.functional import softshrink
 
-from kverify._oracle import sums
+from kverify._oracle import logits, sums
 from kverify._oracle.deltas import Deltas
 from kverify._oracle.kinds import Kind
 from kverify._oracle.model import Model
@@ -25,7 +23,6 @@ Prepare = Callable[[torch.Tensor], torch.Tensor]
 # A step sees the noise this many times enlarged. A flip that an honest kernel makes once in a million
 # elements then shows in a few dozen samples.
 _STEP_GAIN = 4
-_STEEP = 0.5  # past this much noise in its argument, a softmax or a sigmoid is a step
 _POWER_LIKE = ("div", "reciprocal", "rsqrt", "sqrt")  # noise in the argument is only more noise in the result
 _ROUNDING = (Kind.MULTIPLY, Kind.FUNCTION, Kind.SUM)
 _ROUTE = 8  # roundings in a row, over which a kernel's backward pass may part from autograd's
@@ -139,14 +136,6 @@ class Rules:
         samples = self.shadows.read(tensor)
         return tensor + _STEP_GAIN * (samples - tensor).nan_to_num(0, 0, 0) if len(samples) > 1 else samples
 
-    def _tipped(self, tensor: torch.Tensor, from_above: bool) -> torch.Tensor:
-        """A logit. Rounding may pick a winner that few samples would, so two in four move toward a tie."""
-        samples = self._shake(tensor)
-        for some in (samples[2::4], samples[3::4]) if len(samples) > 2 else ():
-            reach = softshrink(some - tensor, _STEEP).abs_().nan_to_num_(0, 0, 0).mul_(_STEP_GAIN - 1)
-            some.sub_(some.clamp(-reach, reach if from_above else reach.new_zeros(())))
-        return samples
-
     # The rules.
 
     def _select(self, op: Op) -> Samples:
@@ -230,18 +219,15 @@ class Rules:
             return self._multiply(op)
         if op.name == "pow" and isinstance(op.args[1], int | float) and op.args[1] in (1, 2):
             return self._select(op) if op.args[1] == 1 else [self._round(op, self._pointwise(op))]
-        prepare: Prepare | None = None if op.name in _POWER_LIKE else self._shake
         if op.name in ("exp", "exp2"):
             self.shadows.own(op.results[0]).peak = self.shadows.of(op.args[0]).subtracted
-        if op.name == "sigmoid" or self.shadows.of(op.results[0]).peak is not None:
-            prepare = (
-                prepare
-                if op.results[0].is_complex()
-                else partial(self._tipped, from_above=op.name == "sigmoid")
-            )
         if op.name == "div" and self.shadows.of(op.args[0]).peak is not None:
             self.shadows.own(op.results[0]).is_softmax = True
-        return [self._round(op, self._pointwise(op, prepare), APPROXIMATE)]
+        if op.name == "sigmoid" or self.shadows.of(op.results[0]).peak is not None:
+            samples = self._pointwise(op, lambda x: logits.tip(self._shake(x), x, op.name == "sigmoid"))
+        else:
+            samples = self._pointwise(op, None if op.name in _POWER_LIKE else self._shake)
+        return [self._round(op, samples, APPROXIMATE)]
 
     def _sum(self, op: Op) -> Samples:
         if not sums.adds(op.name, op.args, op.kwargs):
@@ -254,20 +240,9 @@ class Rules:
         samples = self._round(op, samples)  # first: a sum that is held as a logarithm does not underflow
         peak = self.shadows.of(op.args[0]).peak if op.name == "sum" else None
         if peak is not None and peak.squeeze().shape == exact.squeeze().shape:
-            samples = samples * self._as_logarithm(peak).reshape(len(samples), *exact.shape)
+            factor = logits.as_logarithm(peak, self.model, self.noise, self.shadows)
+            samples = samples * factor.reshape(len(samples), *exact.shape)
         return [samples]
-
-    def _as_logarithm(self, peak: torch.Tensor) -> torch.Tensor:
-        """The factor by which the sum of exp(x - peak) is off, if a kernel holds it as peak + log(sum).
-
-        fp32 rounds that logarithm, and the x that it later meets is computed afresh. Only fp32's part of
-        the noise differs then. An x that is small by cancellation has as much of that as the large ones.
-        """
-        ulp = peak.abs().nan_to_num(0, 0, 0) * _FP32_EPS
-        afresh = (self.shadows.read(peak) - peak).nan_to_num(0, 0, 0).roll(1, 0)
-        if self.model.operand.bits < SINGLE.bits:
-            afresh = afresh.clamp(-8 * ulp.max(), 8 * ulp.max())
-        return (ulp / 2 * self.noise.normal(peak.shape) + afresh).clamp_(-80, 80).exp_()
 
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.operands.rounded(tensor, self.backward)

@@ -25,7 +25,16 @@ from kverify._sweep import values, weights
 from kverify._sweep.case import Case
 from kverify._sweep.layouts import CONTIGUOUS
 from kverify._sweep.limits import Meter, Metered, OverMemory, memory_of, too_large
-from kverify._sweep.placing import Blank, Inputs, Placed, generator, place, place_densely, place_tensors
+from kverify._sweep.placing import (
+    Blank,
+    Inputs,
+    Placed,
+    generator,
+    lifted,
+    place,
+    place_densely,
+    place_tensors,
+)
 from kverify._sweep.profiles import Budget
 from kverify._trees import leaves, map_leaves
 from kverify.errors import DescriptionError
@@ -205,10 +214,7 @@ class _Builder:
     def _scope(self, names: Collection[str]) -> dict[str, Any]:
         """The dims, and these of the arguments made so far, with their floats in float64."""
         earlier = Inputs(self.case, {name: x for name, x in self.made.items() if name in names}, ())
-        tensors = {
-            leaf: placed.values.to(torch.float64 if placed.values.is_floating_point() else None, copy=True)
-            for leaf, placed in earlier.tensors.items()
-        }
+        tensors = {leaf: lifted(placed.values, _CPU) for leaf, placed in earlier.tensors.items()}
         return earlier.scope(self.description.pair.defaults, tensors)
 
     @contextmanager

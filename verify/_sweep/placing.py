@@ -19,6 +19,11 @@ from kverify._sweep.layouts import CONTIGUOUS, Geometry, dense_strides, geometry
 from kverify._trees import leaves, map_leaves
 
 
+def lifted(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy, with floats in float64. It is moved first: torch would widen it on the CPU."""
+    return values.to(device).to(dtype=torch.float64 if values.is_floating_point() else None, copy=True)
+
+
 @dataclass(frozen=True)
 class Placed:
     values: torch.Tensor

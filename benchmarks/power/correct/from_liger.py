@@ -109,3 +109,17 @@ attention_residual = kv.check(
     args={"values": "N T D", "query": "D", "weight": "D", "eps": EPS},
     dims={"N": kv.Dim(at_most=4)},  # its loops over N are unrolled
 )
+
+
+def _modulated_norm(x: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6) -> Tensor:
+    return _normed(x, eps) * weight * (1 + scale[:, None]) + shift[:, None]
+
+
+modulated_norm = kv.check(
+    lambda x, weight, scale, shift, eps: liger.liger_modulated_rms_norm(
+        x, weight, scale, shift, eps, in_place=False
+    ),
+    _modulated_norm,
+    args={"x": "B T D", "weight": "D", "scale": "B D", "shift": "B D", "eps": EPS},
+    dims={"T": [1, 3, 32]},  # a constexpr
+)
