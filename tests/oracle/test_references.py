@@ -286,3 +286,15 @@ def test_the_replays_of_a_softmax_of_huge_logits_stay_finite_in_fp16():
     with in_float64(mode):
         weights = (x * x).softmax(-1)
     assert mode.deviations({"out": weights})["out"].isfinite().double().mean() > 0.99
+
+
+def test_a_flushed_exponential_may_meet_large_factors():
+    def reference(x, w):
+        return x.exp() * w * w
+
+    def kernel(x, w):
+        return torch.hardshrink(x.exp(), torch.finfo().tiny) * w * w
+
+    x, w = torch.linspace(-95, -70, 200), torch.full([200], 1e6)
+    kv.assert_matches(kernel, reference, (x, w))
+    assert not kv.compare(lambda x, w: kernel(x, w) * (x > -80), reference, (x, w)).passed

@@ -46,6 +46,14 @@ SINGLE = Format(21)
 # A GPU's exp, division and roots are up to two or three ulps off.
 APPROXIMATE = Format(20)
 TF32_BITS = 10
+_FLUSHED = 2.0**-120  # fp32's smallest normal number, with room for a scale that a kernel applies first
+
+
+def flush(samples: torch.Tensor) -> torch.Tensor:
+    """A GPU's functions give zero for a subnormal result, as does every fourth sample. In place."""
+    if not samples.is_complex():
+        samples[1::4] = torch.hardshrink(samples[1::4], _FLUSHED)
+    return samples
 
 
 class Noise:

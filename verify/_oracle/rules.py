@@ -13,7 +13,7 @@ from kverify._oracle.deltas import Deltas
 from kverify._oracle.kinds import Kind
 from kverify._oracle.model import Model
 from kverify._oracle.operands import Operands
-from kverify._oracle.rounding import APPROXIMATE, SINGLE, Format, Noise
+from kverify._oracle.rounding import APPROXIMATE, SINGLE, Format, Noise, flush
 from kverify._oracle.shadows import Shadows
 from kverify._sweep.limits import tensors_in
 
@@ -227,7 +227,7 @@ class Rules:
             samples = self._pointwise(op, lambda x: logits.tip(self._shake(x), x, op.name == "sigmoid"))
         else:
             samples = self._pointwise(op, None if op.name in _POWER_LIKE else self._shake)
-        return [self._round(op, samples, APPROXIMATE)]
+        return [flush(self._round(op, samples, APPROXIMATE))]
 
     def _sum(self, op: Op) -> Samples:
         if not sums.adds(op.name, op.args, op.kwargs):
