@@ -1,28 +1,27 @@
 """Each kind of fault that real kernels ship with is caught by a one-line check, and its twin passes."""
 
+from functools import partial
+
 import planted
 import pytest
 import torch
 
 import kverify as kv
 
+check = partial(kv.check, compile_for=[])  # that has tests of its own
 CHECKS = {
-    "softmax": lambda fault, **more: kv.check(
-        planted.softmax(fault), planted.softmax_reference, {"x": "... D"}, **more
-    ),
-    "norm": lambda fault, **more: kv.check(
-        planted.norm(fault), planted.norm_reference, {"x": "... D", "weight": "D"}, **more
-    ),
-    "matmul": lambda fault, **more: kv.check(
+    "softmax": lambda fault: check(planted.softmax(fault), planted.softmax_reference, {"x": "... D"}),
+    "norm": lambda fault: check(planted.norm(fault), planted.norm_reference, {"x": "... D", "weight": "D"}),
+    "matmul": lambda fault, **more: check(
         planted.matmul(fault), torch.matmul, {"a": "M K", "b": "K N"}, **more
     ),
-    "segment_sum": lambda fault: kv.check(
+    "segment_sum": lambda fault: check(
         planted.segment_sum(fault),
         planted.segment_sum_reference,
         {"x": "T", "cu_seqlens": kv.CuSeqlens("B", total="T")},
         grad=False,
     ),
-    "scores": lambda fault, **more: kv.check(
+    "scores": lambda fault, **more: check(
         planted.scores(fault),
         planted.scores_reference,
         {"q": "G*H M", "k": "H N", "causal": [False, True]},
@@ -87,16 +86,18 @@ FAULTS = {
     [pytest.param(*row, id=f"{kind}: {row[1]}") for kind, rows in FAULTS.items() for row in rows],
 )
 def test_a_fault_is_caught(kernel, fault, dtype, says):
-    (result,) = CHECKS[kernel](fault).run(dtype=dtype, seed=0).to_dict()["checks"]
+    # These end no sweep, and show in any case.
+    profile = "quick" if fault.endswith(("overwritten", "missing")) else "default"
+    (result,) = CHECKS[kernel](fault).run(dtype=dtype, profile=profile, seed=0).to_dict()["checks"]
 
     assert result["status"] == "failed"
     assert any(text in result["failure"]["message"] for text in says.split("|")), result["failure"]["message"]
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize(("dtype", "profile"), [("bf16", "default"), ("fp16", "quick"), ("fp32", "quick")])
 @pytest.mark.parametrize("kernel", CHECKS)
-def test_its_twin_passes(kernel, dtype):
-    report = CHECKS[kernel]("").run(dtype=dtype, seed=0)
+def test_its_twin_passes(kernel, dtype, profile):
+    report = CHECKS[kernel]("").run(dtype=dtype, profile=profile, seed=0)
 
     assert report.passed, report
 

@@ -8,6 +8,9 @@ import pytest
 import torch
 
 import kverify as kv
+from kverify._run import runner
+from kverify._sweep.case import encode
+from kverify._sweep.inputs import build_inputs
 
 
 def tensor_of(report):
@@ -106,14 +109,19 @@ def test_figures_that_are_not_finite_are_null(bad, tmp_path):
     assert "n/a" in str(report)
 
 
-def test_a_sweep_gives_the_worst_case_and_adds_up_the_histograms(swept):
-    seen = {}
+def test_a_sweep_gives_the_worst_case_and_adds_up_the_histograms(swept, monkeypatch):
+    seen, running = {}, []
 
     def kernel(x):
         out = (x.double() * 1.1).to(x.dtype)
-        seen[len(seen)] = out.double(), x.double() * 1.1
+        seen[encode(running[-1])] = out.double(), x.double() * 1.1  # a case's last call is the judged one
         return out
 
+    def noted(description, case, budget):
+        running.append(case)
+        return build_inputs(description, case, budget)
+
+    monkeypatch.setattr(runner, "build_inputs", noted)
     check = swept(kernel, lambda x: x * 1.1, values="normal", dims={"M": [4, 64], "N": [8, 9, 100]})
 
     (figures,) = check["tensors"]

@@ -131,7 +131,7 @@ def replay(project, monkeypatch):
         def send(self, job):
             self.answer = child.answer(job, lambda message: None)
 
-        def receive(self, limit):
+        def receive(self, limit, stopped):
             return self.answer
 
         def close(self, gently):

@@ -14,15 +14,19 @@ from multiprocessing import Pipe
 from kverify._findings import is_machinery, source_line
 
 # It must be tied to its parent, and answer to Ctrl-C without a traceback, before torch takes seconds to load.
+# The garbage collector would spend a quarter of that time on objects that all stay.
 _START = """
-import signal, sys
+import gc, signal, sys
 if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 pipe, trace, *sys.path[:] = sys.argv[1:]
 sys.argv[:] = ["kverify"]
 from kverify._isolate.orphans import die_with_parent
 die_with_parent()
+gc.disable()
 from kverify._isolate.child import serve
+gc.freeze()
+gc.enable()
 serve(int(pipe), int(trace))
 """
 _TICK = 0.25  # seconds

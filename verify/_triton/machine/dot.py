@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from functools import reduce
 
-import ml_dtypes
 import numpy as np
 
 from kverify._triton.machine import taint
-from kverify._triton.machine.formats import Array, format_of
+from kverify._triton.machine.formats import Array, foreign_dtype, format_of
 from kverify._triton.machine.ir import Op
 from kverify._triton.machine.state import Effect, Frame
 from kverify._triton.machine.translation import Translation
@@ -97,11 +96,11 @@ def _unpacked(packed: Array, element: str, kind: int) -> Array:
     if kind in _FP8:
         return format_of(_FP8[kind]).decode(packed)
     nibbles = np.stack([packed & 15, packed >> 4 & 15], axis=-1).reshape(*packed.shape[:-1], -1)
-    return np.asarray(nibbles.view(ml_dtypes.float4_e2m1fn), np.float32)
+    return np.asarray(nibbles.view(foreign_dtype("float4_e2m1fn")), np.float32)
 
 
 def _scaled(values: Array, exponents: Array) -> Array:
-    factors = exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+    factors = exponents.view(foreign_dtype("float8_e8m0fnu")).astype(np.float32)
     return np.asarray(values * factors.repeat(values.shape[-1] // factors.shape[-1], axis=-1))
 
 

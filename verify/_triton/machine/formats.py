@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -26,7 +25,7 @@ _LARGE = 2048
 class Format:
     held: np.dtype[Any]
     stored: np.dtype[Any]
-    saturates: bool = False
+    largest: float | None = None  # for a type that saturates there
 
     @property
     def width(self) -> int:
@@ -51,9 +50,8 @@ class Format:
 
     def round(self, values: Array) -> Array:
         """The nearest values of this type, ties to even."""
-        if self.saturates:
-            largest = float(ml_dtypes.finfo(self.stored).max)
-            values = np.clip(values, -largest, largest)
+        if self.largest is not None:
+            values = np.clip(values, -self.largest, self.largest)
         return _convert(_convert(values, self.stored), self.held)
 
     def round_toward_zero(self, values: Array) -> Array:
@@ -67,13 +65,21 @@ _FORMATS = {
     "f64": Format(np.dtype(np.float64), np.dtype(np.float64)),
     "f32": Format(np.dtype(np.float32), np.dtype(np.float32)),
     "f16": Format(np.dtype(np.float32), np.dtype(np.float16)),
-    "bf16": Format(np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16)),
-    "f8E4M3FN": Format(np.dtype(np.float32), np.dtype(ml_dtypes.float8_e4m3fn), saturates=True),
-    "f8E5M2": Format(np.dtype(np.float32), np.dtype(ml_dtypes.float8_e5m2), saturates=True),
 }
+_FOREIGN = {"bf16": "bfloat16", "f8E4M3FN": "float8_e4m3fn", "f8E5M2": "float8_e5m2"}  # to numpy
 
 
+def foreign_dtype(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # it can take as long to import as torch, and many checks need none of its types
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+@cache
 def format_of(element: str) -> Format:
+    if name := _FOREIGN.get(element):
+        largest = None if element == "bf16" else torch.finfo(getattr(torch, name)).max
+        return Format(np.dtype(np.float32), foreign_dtype(name), largest)
     if element not in _FORMATS:
         raise UnsupportedError(f"the element type {element} is not modelled on the CPU")
     return _FORMATS[element]
