@@ -1,6 +1,7 @@
 """The correct kernels that the benchmark reports on, each with the round shape of a usual test.
 
-A kernel that has led to a change in kverify is taken off this list. So are the slowest ones in `correct`.
+Before the figures are taken again, replace each kernel that has led to a change in kverify: docs/power.md
+names them. `correct` has more, which are too slow for this list or have left it.
 """
 
 import pkgutil
@@ -57,7 +58,7 @@ _SHAPES = {
         "kl_divergence": _LOGITS,
         "total_variation": _LOGITS,
         "jensen_shannon": _LOGITS,
-        "modulated_norm": {"B": 2, "T": 32, "D": 512},
+        "attention_residual": {"N": 4, "T": 32, "D": 128},
     },
     "from_fla": {
         "log_sigmoid": _ROWS,

@@ -80,9 +80,23 @@ _EDITS: dict[tuple[str, str], list[Edit]] = {
         ),
         Edit(kinds.LONG, "only the last block is summed", "loss_sum += ", "loss_sum = "),
     ],
-    ("modulated_norm", "_modulated_rms_norm_forward_kernel"): _norm_edits(
-        "X_row, axis=0)", "n_cols", "rsqrt(mean_square + eps)", "1 / (tl.sqrt(mean_square) + eps)"
-    ),
+    ("attention_residual", "_attn_res_bwd_kernel"): [
+        Edit(
+            kinds.RACE,
+            "a load and a store for an atomic",
+            "tl.atomic_add(dW_norm_ptr + cols, ",
+            "tl.store(dW_norm_ptr + cols, tl.load(dW_norm_ptr + cols, mask=d_mask) + ",
+        ),
+        Edit(
+            kinds.GRADIENT,
+            "the norm's own term is left out",
+            "dv_total = dv_from_sum + dv_from_score",
+            "dv_total = dv_from_sum + rstd * dk",
+        ),
+    ],
+    ("attention_residual", "_attn_res_fwd_kernel"): [
+        Edit(kinds.PADDING, "the max starts at 0", 'tl.full((), float("-inf")', "tl.full((), 0.0"),
+    ],
     ("log_sigmoid", "logsigmoid_fwd_kernel"): [
         Edit(
             kinds.TUNING, "the largest block leaves gaps", "offs < T", "(offs < T) & (tl.arange(0, B) < 4096)"

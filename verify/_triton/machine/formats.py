@@ -72,7 +72,8 @@ _FOREIGN = {"bf16": "bfloat16", "f8E4M3FN": "float8_e4m3fn", "f8E5M2": "float8_e
 def foreign_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes  # it can take as long to import as torch, and many checks need none of its types
 
-    return np.dtype(getattr(ml_dtypes, name))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 @cache
