@@ -298,3 +298,15 @@ def test_a_flushed_exponential_may_meet_large_factors():
     x, w = torch.linspace(-95, -70, 200), torch.full([200], 1e6)
     kv.assert_matches(kernel, reference, (x, w))
     assert not kv.compare(lambda x, w: kernel(x, w) * (x > -80), reference, (x, w)).passed
+
+
+def test_a_kernel_may_be_more_exact_than_a_saturated_float64():
+    def reference(x, b):
+        return ((x + b).sigmoid() * torch.tensor([1.0, -1.0])).sum(-1)
+
+    def kernel(x, b):
+        return ((1 + (-x - b).exp()).reciprocal() * torch.tensor([1.0, -1.0])).sum(-1)
+
+    x, b = torch.tensor([[49.3, 50.6]]), torch.zeros(1, requires_grad=True)
+    assert torch.autograd.grad(kernel(x, b), b)[0] > 0
+    kv.assert_matches(kernel, reference, (x, b))

@@ -25,7 +25,6 @@ from kverify._isolate.orphans import die_with_parent
 die_with_parent()
 gc.disable()
 from kverify._isolate.child import serve
-gc.freeze()
 gc.enable()
 serve(int(pipe), int(trace))
 """

@@ -20,6 +20,14 @@ def tip(samples: torch.Tensor, exact: torch.Tensor, from_above: bool) -> torch.T
     return samples
 
 
+def saturation(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """A factor that tells apart the results that even float64 has rounded to 1.
+
+    Their true gradients differ, as a kernel may find. As equal values, their errors could cancel in a sum.
+    """
+    return x.double().frac().nan_to_num_(0).mul_(y.abs() == 1).mul_(2.0**-40).add_(1)
+
+
 def as_logarithm(peak: torch.Tensor, model: Model, noise: Noise, shadows: Shadows) -> torch.Tensor:
     """The factor by which the sum of exp(x - peak) is off, if a kernel holds it as peak + log(sum).
 

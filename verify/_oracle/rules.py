@@ -227,7 +227,10 @@ class Rules:
             samples = self._pointwise(op, lambda x: logits.tip(self._shake(x), x, op.name == "sigmoid"))
         else:
             samples = self._pointwise(op, None if op.name in _POWER_LIKE else self._shake)
-        return [flush(self._round(op, samples, APPROXIMATE))]
+        samples = flush(self._round(op, samples, APPROXIMATE))
+        if op.name in ("sigmoid", "tanh") and op.results[0].dtype == torch.float64:
+            samples *= logits.saturation(op.args[0], op.results[0])
+        return [samples]
 
     def _sum(self, op: Op) -> Samples:
         if not sums.adds(op.name, op.args, op.kwargs):
