@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 import kverify as kv
 from kverify import references
-from kverify.kernels import _compiled
 from kverify.kernels._operands import require
 from kverify.kernels._sources import LIMITS
 from kverify.kernels.residual_merge import attn_res_phase2
@@ -133,11 +132,35 @@ def block_attn_res_recomputed(
     return out
 
 
+def _logits(x: torch.Tensor, query: torch.Tensor, eps: float) -> torch.Tensor:
+    x = x.float()
+    return (x * query).sum(-1, keepdim=True) * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
+
+
+def _torch_phase1(
+    values: torch.Tensor, queries: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    wide = values.float()
+    logits = _logits(wide, queries.float()[:, None, None, None], eps)
+    return (logits.softmax(1) * wide).sum(1).to(values.dtype), logits.logsumexp(1)
+
+
+def _torch_phase2(
+    partial: torch.Tensor, query: torch.Tensor, out: torch.Tensor, lse: torch.Tensor, eps: float
+) -> torch.Tensor:
+    wide = partial.float()
+    return torch.lerp(out.float(), wide, torch.sigmoid(_logits(wide, query.float(), eps) - lse)).to(out.dtype)
+
+
+@functools.cache
+def _compiled_phases() -> list[Callable[..., Any]]:
+    """On first use, since `torch.compile` takes seconds to import."""
+    return [torch.compile(phase, dynamic=True) for phase in (_torch_phase1, _torch_phase2)]
+
+
 @_implements_the_stack
 def block_attn_res_compiled(
     x: torch.Tensor, queries: torch.Tensor, layers: Layers, block_size: int = 8, eps: float = 2**-23
 ) -> torch.Tensor:
     """The two phases are PyTorch under `torch.compile`."""
-    return _sources(
-        x, queries, _blocks(queries, layers, block_size, eps, _compiled.phase1, _compiled.phase2)
-    )[-1]
+    return _sources(x, queries, _blocks(queries, layers, block_size, eps, *_compiled_phases()))[-1]
