@@ -310,3 +310,27 @@ def test_a_kernel_may_be_more_exact_than_a_saturated_float64():
     x, b = torch.tensor([[49.3, 50.6]]), torch.zeros(1, requires_grad=True)
     assert torch.autograd.grad(kernel(x, b), b)[0] > 0
     kv.assert_matches(kernel, reference, (x, b))
+
+
+def test_a_sum_of_squares_stays_positive_where_noise_has_picked_a_far_smaller_winner():
+    logits = 2000 + 8 * torch.randn(500, 2, generator=torch.Generator().manual_seed(0)).double()
+    mode = Replay(make_model("eager", torch.bfloat16), 16, 0, logits.device)
+    mode.shadows.own(logits).narrow = True
+    with in_float64(mode):
+        squares = ((logits * 1.1).softmax(-1) * torch.tensor([3000, 0.01])).square().sum(-1)
+    samples = mode.shadows.read(squares)
+    assert (samples < 1e-3 * squares).any()
+    assert (samples > 0).all()
+
+
+def test_a_replay_that_leaves_a_functions_domain_still_gives_later_sums_a_tolerance():
+    """In every replay, the variance of some row is negative."""
+
+    def reference(x, w):
+        mean = x.mean(-1, keepdim=True)
+        return (x - mean) * torch.rsqrt((x * x).mean(-1, keepdim=True) - mean * mean + 1e-5) * w
+
+    generator = torch.Generator().manual_seed(0)
+    x = (30 + torch.randn(400, 8, generator=generator)).bfloat16()
+    w = torch.randn(8, generator=generator).bfloat16().requires_grad_()
+    kv.assert_matches(lambda x, w: F.layer_norm(x, [8]) * w, reference, (x, w))

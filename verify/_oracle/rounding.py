@@ -46,6 +46,10 @@ SINGLE = Format(21)
 # A GPU's exp, division and roots are up to two or three ulps off.
 APPROXIMATE = Format(20)
 TF32_BITS = 10
+FP32_EPS = torch.finfo(torch.float32).eps
+# A step sees the noise this many times enlarged. A flip that an honest kernel makes once in a million
+# elements then shows in a few dozen samples.
+STEP_GAIN = 4
 _FLUSHED = 2.0**-120  # fp32's smallest normal number, with room for a scale that a kernel applies first
 
 

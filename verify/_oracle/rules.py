@@ -13,20 +13,17 @@ from kverify._oracle.deltas import Deltas
 from kverify._oracle.kinds import Kind
 from kverify._oracle.model import Model
 from kverify._oracle.operands import Operands
-from kverify._oracle.rounding import APPROXIMATE, SINGLE, Format, Noise, flush
+from kverify._oracle.rounding import APPROXIMATE, FP32_EPS, SINGLE, STEP_GAIN, Format, Noise, flush
 from kverify._oracle.shadows import Shadows
 from kverify._sweep.limits import tensors_in
 
 Samples = Sequence[torch.Tensor | None]  # for each result of an op; None where it is exact
 Prepare = Callable[[torch.Tensor], torch.Tensor]
 
-# A step sees the noise this many times enlarged. A flip that an honest kernel makes once in a million
-# elements then shows in a few dozen samples.
-_STEP_GAIN = 4
 _POWER_LIKE = ("div", "reciprocal", "rsqrt", "sqrt")  # noise in the argument is only more noise in the result
+_PARTIAL = ("acos", "acosh", "asin", "atanh", "log", "log10", "log1p", "log2", "pow", "rsqrt", "sqrt")
 _ROUNDING = (Kind.MULTIPLY, Kind.FUNCTION, Kind.SUM)
 _ROUTE = 8  # roundings in a row, over which a kernel's backward pass may part from autograd's
-_FP32_EPS = torch.finfo(torch.float32).eps
 
 
 @dataclass(frozen=True)
@@ -134,7 +131,14 @@ class Rules:
 
     def _magnified(self, tensor: torch.Tensor) -> torch.Tensor:
         samples = self.shadows.read(tensor)
-        return tensor + _STEP_GAIN * (samples - tensor).nan_to_num(0, 0, 0) if len(samples) > 1 else samples
+        return tensor + STEP_GAIN * (samples - tensor).nan_to_num(0, 0, 0) if len(samples) > 1 else samples
+
+    def _mirrored(self, tensor: torch.Tensor) -> torch.Tensor:
+        """With the opposite errors, for a sample that has left a function's domain.
+
+        Its NaN would spread to every sum that it enters, and leave those without any tolerance.
+        """
+        return 2 * tensor - self.shadows.read(tensor)
 
     # The rules.
 
@@ -173,7 +177,7 @@ class Rules:
             return self._select(op)
         a, b = torch.broadcast_tensors(*op.args)
         noisy_a, noisy_b = self.shadows.read(a), self.shadows.read(b)
-        room = (_STEP_GAIN - 1) * ((noisy_a - a).abs() + (noisy_b - b).abs())
+        room = (STEP_GAIN - 1) * ((noisy_a - a).abs() + (noisy_b - b).abs())
         equal = (noisy_a == noisy_b) | ((noisy_a - noisy_b).abs() <= room.nan_to_num(0, 0, 0))
         return [equal if op.name == "eq" else ~equal]
 
@@ -227,6 +231,8 @@ class Rules:
             samples = self._pointwise(op, lambda x: logits.tip(self._shake(x), x, op.name == "sigmoid"))
         else:
             samples = self._pointwise(op, None if op.name in _POWER_LIKE else self._shake)
+        if op.name in _PARTIAL and op.noisy and (lost := samples.isnan()).any():
+            samples = torch.where(lost, self._pointwise(op, self._mirrored), samples)
         samples = flush(self._round(op, samples, APPROXIMATE))
         if op.name in ("sigmoid", "tanh") and op.results[0].dtype == torch.float64:
             samples *= logits.saturation(op.args[0], op.results[0])
@@ -237,9 +243,7 @@ class Rules:
             return self._move(op)
         exact, samples = op.results[0], self._each(op)[0]
         if not exact.is_complex():
-            spread = sums.sum_spread(op.func, op.args, op.kwargs, exact)
-            samples = samples + spread.random * self.noise.normal(exact.shape)
-            samples += spread.shared * self.noise.shared_normal(samples.ndim)
+            samples = sums.sum_spread(op.func, op.args, op.kwargs, exact).added_to(samples, exact, self.noise)
         samples = self._round(op, samples)  # first: a sum that is held as a logarithm does not underflow
         peak = self.shadows.of(op.args[0]).peak if op.name == "sum" else None
         if peak is not None and peak.squeeze().shape == exact.squeeze().shape:
@@ -254,8 +258,7 @@ class Rules:
         noisy = []
         spreads = sums.product_spreads(op.func, op.args, op.results)
         for exact, samples, spread in zip(op.results, self._each(op, self._operand), spreads, strict=True):
-            samples += spread.random * self.noise.normal(exact.shape)
-            samples += spread.shared * self.noise.shared_normal(samples.ndim)
+            samples = spread.added_to(samples, exact, self.noise)
             if op.name in ("mm", "bmm") and not self.backward:
                 self.deltas.note(op.args, exact)
             elif op.name in ("mm", "bmm") and (error := self.deltas.error(op.args, exact)) is not None:
@@ -273,15 +276,13 @@ class Rules:
             else 1
         )
         size = exact.abs() + (op.name == "logcumsumexp")
-        error = (
-            size.nan_to_num(0, 0, 0) * (_FP32_EPS / 2 * math.sqrt(length)) * self.noise.normal(exact.shape)
-        )
+        error = size.nan_to_num(0, 0, 0) * (FP32_EPS / 2 * math.sqrt(length)) * self.noise.normal(exact.shape)
         return [self._round(op, self._each(op)[0] + error, APPROXIMATE)]
 
     def _solve(self, op: Op) -> Samples:
         def operand(tensor: torch.Tensor) -> torch.Tensor:
             rows = math.sqrt(tensor.shape[-1]) if tensor.ndim else 1
-            return self._operand(tensor) * (1 + _FP32_EPS * rows * self.noise.normal(tensor.shape).double())
+            return self._operand(tensor) * (1 + FP32_EPS * rows * self.noise.normal(tensor.shape).double())
 
         return [self._round(op, x) if _is_inexact(x) else x for x in self._each(op, operand)]
 

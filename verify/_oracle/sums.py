@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from kverify._oracle.rounding import FP32_EPS, Noise
 from kverify._sweep.limits import tensors_in
 
-_EPS = torch.finfo(torch.float32).eps
 # One term at a time is the worst order. Each of n steps errs by about a quarter eps of the running sum.
-_RANDOM = _EPS / 4
+_RANDOM = FP32_EPS / 4
 # Where the steps all err the same way, the error grows with n. Tensor cores round each step toward zero.
-_ONE_WAY = _EPS / 32
+_ONE_WAY = FP32_EPS / 32
 _MANY = 32  # terms, below which that makes no difference
 # Spacings that a running sum may have, in eps of the whole sum. A value may by chance lie near all of the
 # first three. Among many sums, its neighbours make up for that.
@@ -30,6 +30,19 @@ class Spread:
 
     random: torch.Tensor
     shared: torch.Tensor  # of an error that all elements have in common, with the sign of each
+    cancels: torch.Tensor | None = None  # whether the terms do, where that is known
+
+    def added_to(self, samples: torch.Tensor, exact: torch.Tensor, noise: Noise) -> torch.Tensor:
+        """It may write to `samples`.
+
+        Earlier noise can leave a sample far smaller than the exact sum, as when a softmax has another winner.
+        Where no terms cancel its error shrinks with it, or else a sum of squares could turn negative.
+        """
+        normal, shared = noise.normal(exact.shape), noise.shared_normal(samples.ndim)
+        if self.cancels is None:
+            return samples.addcmul_(self.random, normal).addcmul_(self.shared, shared)
+        share = (samples / exact).nan_to_num_(1, 1, 1).masked_fill_(self.cancels, 1)
+        return torch.addcmul(samples, (self.random * normal).addcmul_(self.shared, shared), share)
 
 
 def adds(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
@@ -64,7 +77,8 @@ def sum_spread(func: OpOverload, args: list[Any], kwargs: dict[str, Any], total:
     else:
         count = _with(torch.ones_like, func, args, **kwargs).abs().clamp(min=1)
         shared = _ONE_WAY * count * total
-    return Spread(_RANDOM * (count * (squares + total * total)).sqrt(), shared)
+    whole = total * total
+    return Spread(_RANDOM * (count * (squares + whole)).sqrt(), shared, 2 * whole <= squares)
 
 
 def _drift(terms: torch.Tensor, axes: Any, count: int) -> torch.Tensor:
@@ -78,7 +92,7 @@ def _drift(terms: torch.Tensor, axes: Any, count: int) -> torch.Tensor:
         return torch.zeros_like(total)
     worst = torch.zeros_like(total)
     for share in _GRIDS[: 3 if total.numel() >= 2 * _MANY else None]:
-        grid = (total.abs() * (_EPS * share)).clamp_(min=1e-280)
+        grid = (total.abs() * (FP32_EPS * share)).clamp_(min=1e-280)
         steps = terms / grid
         lost = _finite(steps.round().sub_(steps)).sum(axes, keepdim=True)
         worst = torch.maximum(worst, (lost.abs() - math.sqrt(count)) * grid)
