@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import fields
 
+import numpy as np
 import torch
 
 from kverify._dtypes import ulp
 from kverify._judge.scores import Score, norm
 from kverify._report.results import RELATIVE_FLOOR, ULP_EDGES, Figures, severity
 
-_RANKED = 2**17  # elements, about, from which the percentiles are taken. Ranking is slow on a GPU.
+_RANKED = 2**17  # elements, about, from which the percentiles are taken.
 
 
 def measure(
@@ -19,12 +20,12 @@ def measure(
     """A value smaller than its own tolerance is noise, so that tolerance stands in for it as a divisor."""
     got, exact, error, tolerance = (x.flatten() for x in (got, exact, error, score.tolerance))
     count, size, magnitude = len(exact), error.abs(), exact.abs()
-    floored = torch.maximum(magnitude, tolerance.nan_to_num(0, 0, 0))
-    divisor = max(norm(exact), norm(tolerance.nan_to_num(0, 0, 0)), 1e-300)
+    finite = tolerance.nan_to_num(0, 0, 0)
+    floored, divisor = torch.maximum(magnitude, finite), max(norm(exact), norm(finite), 1e-300)
     relative = size / floored.clamp(min=RELATIVE_FLOOR * divisor / math.sqrt(count))
     ulps = size / ulp(floored, dtype) if dtype.is_floating_point else size
-    sample = ulps[:: count // _RANKED | 1]
-    middle, high = (sample.kthvalue(math.ceil(share * len(sample))).values for share in (0.5, 0.99))
+    sample = ulps[:: count // _RANKED | 1].cpu().numpy()  # numpy ranks far faster, on either device
+    middle, high = np.sort(sample)[[math.ceil(share * len(sample)) - 1 for share in (0.5, 0.99)]]
     bias = (error * exact.sign()).sum() / floored.sum().clamp(min=1e-300)
     loose = ((tolerance > magnitude) & (magnitude > 0)).sum() / count
     figures = {

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 
@@ -61,17 +62,22 @@ def _parts(deviations: torch.Tensor) -> Iterator[torch.Tensor]:
     return (part.double() for part in deviations.split(max(_AT_ONCE // max(deviations[0].numel(), 1), 1)))
 
 
-def _sigma(deviations: torch.Tensor) -> torch.Tensor:
+def _mean_square(deviations: torch.Tensor) -> torch.Tensor:
+    """Over the samples. One that ends in NaN or infinity excuses nothing."""
+    squares = reduce(torch.Tensor.add_, (part.square().sum(0) for part in _parts(deviations)))
+    if math.isfinite(squares.sum()):
+        return squares.div_(len(deviations))
+    finite = (part.nan_to_num(0, 0, 0).square_().sum(0) for part in _parts(deviations))
+    return reduce(torch.Tensor.add_, finite).div_(deviations.isfinite().sum(0).clamp_(min=1))
+
+
+def sigma_of(deviations: torch.Tensor) -> torch.Tensor:
     """The spread of each element. One that has any is given at least half of what is usual in its row.
 
     A kernel's formula differs from the reference's, so where the reference's terms happen to be small, the
     kernel's need not be.
     """
-    squares = count = torch.zeros((), dtype=torch.float64, device=deviations.device)
-    for part in _parts(deviations):  # a sample that ends in NaN or infinity excuses nothing
-        squares = squares + part.nan_to_num(0, 0, 0).square_().sum(0)
-        count = count + part.isfinite().sum(0)
-    sigma = (squares / count.clamp(min=1)).sqrt_()
+    sigma = _mean_square(deviations).sqrt_()
     noisy = torch.where(sigma > 0, sigma, torch.nan)
     in_rows = sigma.ndim > 1 and sigma.shape[-1] >= _ROW
     usual = noisy.nanmedian(-1, keepdim=True).values if in_rows else noisy.nanmedian()
@@ -82,7 +88,7 @@ def modelled(
     error: torch.Tensor, exact: torch.Tensor, step: torch.Tensor, deviations: torch.Tensor, dtype: torch.dtype
 ) -> Score:
     """Each test counts from what a correctly rounded result would score, so that such a one uses nothing."""
-    sigma = _sigma(deviations)
+    sigma = sigma_of(deviations)
     tolerance = step + SIGMAS * sigma
     largest = torch.finfo(dtype).max
     error = torch.where(
@@ -96,17 +102,18 @@ def modelled(
     if count == 0 or not math.isfinite(used["worst element"]):
         return Score(used["worst element"], "worst element", tolerance, norm(tolerance))
 
-    def stored(x: torch.Tensor) -> torch.Tensor:
-        return x.clamp(-largest, largest).to(dtype).double()
+    def stored_error(x: torch.Tensor) -> torch.Tensor:
+        """It writes to x."""
+        return x.copy_(x.clamp_(-largest, largest).to(dtype)).sub_(exact).mul_(weight)
 
     z = (error * weight).flatten()
-    ideal = ((stored(exact) - exact) * weight).flatten()
-    directions = torch.stack([exact.sign().flatten(), torch.ones_like(z)], 1)
+    ideal = stored_error(exact.clone()).flatten()
+    signs = exact.sign().flatten()
     lengths, sums = [], []
     for part in _parts(deviations):
-        samples = ((stored(exact + part.nan_to_num(0, 0, 0)) - exact) * weight).reshape(len(part), -1)
+        samples = stored_error(part.nan_to_num(0, 0, 0).add_(exact)).reshape(len(part), -1)
         lengths.append(torch.linalg.vector_norm(samples, dim=1))
-        sums.append(samples @ directions)
+        sums.append(torch.stack([samples @ signs, samples.sum(1)], 1))
     chance = 3 / math.sqrt(count)
 
     sample_rms = torch.cat(lengths) / math.sqrt(count)
@@ -116,10 +123,9 @@ def modelled(
 
     # A GPU's approximate functions are biased by about their own error, which shows in fp32 results only.
     floor = 1.0 if dtype.itemsize >= 4 else 0.25
-    for index, test in enumerate(("bias", "offset")):
-        sample_bias = torch.cat(sums)[:, index] / count
-        limit = floor + chance + abs(float(sample_bias.mean())) + _BIAS_SIGMAS * float(sample_bias.std())
-        used[test] = abs(float(z @ directions[:, index])) / count / limit
+    spreads, means = (each.tolist() for each in torch.std_mean(torch.cat(sums) / count, 0))
+    for test, own, mean, spread in zip(("bias", "offset"), (z @ signs, z.sum()), means, spreads, strict=True):
+        used[test] = abs(float(own)) / count / (floor + chance + abs(mean) + _BIAS_SIGMAS * spread)
 
     test = max(used, key=used.__getitem__)
     return Score(used[test], test, tolerance, min(rms_limit * norm(scale), norm(tolerance)))

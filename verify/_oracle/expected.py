@@ -151,7 +151,8 @@ class Expected(Expectation):
                 if theirs is drawn or (theirs.count == first and fits):
                     theirs.parts.append(part.float() if self.is_costly else part)
                     theirs.overflowed |= other in overflowed
-        drawn.parts[:] = [torch.cat(drawn.parts)]
+        if len(drawn.parts) > 1:
+            drawn.parts[:] = [torch.cat(drawn.parts)]
         return drawn.parts[0][:count], drawn.overflowed
 
     def _samples_per_pass(self) -> int:

@@ -18,12 +18,13 @@ def tip(samples: torch.Tensor, exact: torch.Tensor, from_above: bool) -> torch.T
     return samples
 
 
-def saturation(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """A factor that tells apart the results that even float64 has rounded to 1.
+def unsaturate(samples: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
+    """Tell apart the results that even float64 has rounded to 1, in place.
 
     Their true gradients differ, as a kernel may find. As equal values, their errors could cancel in a sum.
     """
-    return x.double().frac().nan_to_num_(0).mul_(y.abs() == 1).mul_(2.0**-40).add_(1)
+    if not all(abs(end) < 1 for end in torch.stack(y.aminmax()).tolist()):
+        samples *= x.double().frac().nan_to_num_(0).mul_(y.abs() == 1).mul_(2.0**-40).add_(1)
 
 
 def as_logarithm(peak: torch.Tensor, model: Model, noise: Noise, shadows: Shadows) -> torch.Tensor:

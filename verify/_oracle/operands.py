@@ -1,10 +1,21 @@
 """How the operands of a matmul are rounded."""
 
+import math
+
 import torch
 
 from kverify._oracle.model import Model
 from kverify._oracle.rounding import Noise
 from kverify._oracle.shadows import Shadows
+
+
+def _largest(samples: torch.Tensor) -> float:
+    """Of the finite magnitudes. Mostly all are finite, and one read finds it."""
+    if not samples.is_complex():
+        low, high = torch.stack(samples.aminmax()).tolist()
+        if math.isfinite(high - low):
+            return float(max(-low, high))
+    return float(samples.abs().nan_to_num_(0, 0, 0).max())
 
 
 class Operands:
@@ -16,7 +27,7 @@ class Operands:
         samples, shadow = self.shadows.read(tensor), self.shadows.of(tensor)
         computed = shadow.samples is not None and tensor.numel() > 0
         if computed and self.model.operand.underflow:
-            self.overflowed |= bool(samples.abs().nan_to_num_(0, 0, 0).max() > self.model.operand_max)
+            self.overflowed |= _largest(samples) > self.model.operand_max
         if computed and shadow.is_softmax and not backward and len(samples) > 2:
             return self._unnormalised(samples)
         if computed or backward or self.model.rounds_inputs or not shadow.narrow:

@@ -9,6 +9,7 @@ kernel meets it among its many elements. So every second sample takes its error 
 there only values that are exactly equal round equally.
 """
 
+import functools
 import math
 import random
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ import torch
 from kverify._oracle.fusion import fused_round
 
 _FLOAT64_BITS = 52
+_POOL = 2**22
 _TO_LAST_BITS = 20  # a shift
 _NEGLIGIBLE = 1e-305  # flushed to zero: an error in the bits of a subnormal could borrow from its sign
 
@@ -56,8 +58,15 @@ _FLUSHED = 2.0**-120  # fp32's smallest normal number, with room for a scale tha
 def flush(samples: torch.Tensor) -> torch.Tensor:
     """A GPU's functions give zero for a subnormal result, as does every fourth sample. In place."""
     if not samples.is_complex():
-        samples[1::4] = torch.hardshrink(samples[1::4], _FLUSHED)
+        torch.hardshrink(samples[1::4], _FLUSHED, out=samples[1::4])
     return samples
+
+
+@functools.cache
+def _pool() -> torch.Tensor:
+    """Normal numbers. On a CPU, drawing them takes ten times as long as using them."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(_POOL, dtype=torch.float32, device="cpu", generator=generator).double()
 
 
 class Noise:
@@ -91,6 +100,11 @@ class Noise:
         return values.to(self.device, non_blocking=True)
 
     def normal(self, shape: tuple[int, ...] | torch.Size) -> torch.Tensor:
+        """Only to read."""
+        count = self.samples * math.prod(shape)
+        if self.device.type == "cpu" and count <= _POOL // 2:
+            start = self._random.randrange(_POOL - count)
+            return _pool()[start : start + count].view(self.samples, *shape)
         return torch.randn(
             (self.samples, *shape), dtype=torch.float32, device=self.device, generator=self._generator
         )

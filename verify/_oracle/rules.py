@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from kverify._oracle import logits, sums
+from kverify._oracle import batches, logits, sums
 from kverify._oracle.deltas import Deltas
 from kverify._oracle.kinds import Kind
 from kverify._oracle.model import Model
@@ -78,23 +78,25 @@ class Rules:
         """In one call. `second` stands in for the second argument."""
         ndim = op.results[0].ndim
 
-        def aligned(samples: torch.Tensor) -> torch.Tensor:
-            return samples.view(len(samples), *[1] * (ndim + 1 - samples.ndim), *samples.shape[1:])
-
         def batch(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
             samples = prepare(value) if prepare and _is_inexact(value) else self.shadows.read(value)
-            return aligned(samples.to(self.noise.device))
+            return batches.aligned(samples.to(self.noise.device), ndim)
 
         if second is None:
             result: torch.Tensor = op.func(*map(batch, op.args), **op.kwargs)
         else:  # it may turn a scalar into a tensor, which is another overload
-            result = op.func.overloadpacket(batch(op.args[0]), aligned(second), *op.args[2:], **op.kwargs)
+            first, second = batch(op.args[0]), batches.aligned(second, ndim)
+            result = op.func.overloadpacket(first, second, *op.args[2:], **op.kwargs)
         return result
 
     def _each(self, op: Op, prepare: Prepare | None = None) -> list[torch.Tensor]:
-        """In one call for each sample."""
+        """In one call for each sample, unless the op has a batched form."""
+
+        def samples_of(value: torch.Tensor) -> torch.Tensor:
+            samples = prepare(value) if prepare and _is_inexact(value) else self.shadows.read(value)
+            return samples.expand(count, *value.shape)
 
         def batch(value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -103,10 +105,11 @@ class Rules:
                 return [value] * count
             if value.dtype == torch.bool and op.name in sums.MASKED_BY_SHAPE:
                 return [value] * count
-            samples = prepare(value) if prepare and _is_inexact(value) else self.shadows.read(value)
-            return samples.expand(count, *value.shape).unbind()
+            return samples_of(value).unbind()
 
         count = self.noise.samples if op.noisy or prepare else 1
+        if form := batches.form_of(op.func, op.args):
+            return [form(op.func, *batches.with_samples(op.args, samples_of), **op.kwargs)]
         results = [tensors_in(op.func(*args, **op.kwargs)) for args in zip(*map(batch, op.args), strict=True)]
         return [torch.stack(samples) for samples in zip(*results, strict=True)]
 
@@ -235,7 +238,7 @@ class Rules:
             samples = torch.where(lost, self._pointwise(op, self._mirrored), samples)
         samples = flush(self._round(op, samples, APPROXIMATE))
         if op.name in ("sigmoid", "tanh") and op.results[0].dtype == torch.float64:
-            samples *= logits.saturation(op.args[0], op.results[0])
+            logits.unsaturate(samples, op.args[0], op.results[0])
         return [samples]
 
     def _sum(self, op: Op) -> Samples:

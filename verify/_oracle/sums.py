@@ -29,7 +29,7 @@ class Spread:
     """Standard deviations, for each element of a result."""
 
     random: torch.Tensor
-    shared: torch.Tensor  # of an error that all elements have in common, with the sign of each
+    shared: torch.Tensor | None  # of an error that all elements have in common, with the sign of each
     cancels: torch.Tensor | None = None  # whether the terms do, where that is known
 
     def added_to(self, samples: torch.Tensor, exact: torch.Tensor, noise: Noise) -> torch.Tensor:
@@ -38,11 +38,15 @@ class Spread:
         Earlier noise can leave a sample far smaller than the exact sum, as when a softmax has another winner.
         Where no terms cancel its error shrinks with it, or else a sum of squares could turn negative.
         """
-        normal, shared = noise.normal(exact.shape), noise.shared_normal(samples.ndim)
+        error = samples if self.cancels is None else samples.new_zeros((noise.samples, *exact.shape))
+        error.addcmul_(self.random, noise.normal(exact.shape))
+        if self.shared is not None:
+            error.addcmul_(self.shared, noise.shared_normal(samples.ndim))
         if self.cancels is None:
-            return samples.addcmul_(self.random, normal).addcmul_(self.shared, shared)
-        share = (samples / exact).nan_to_num_(1, 1, 1).masked_fill_(self.cancels, 1)
-        return torch.addcmul(samples, (self.random * normal).addcmul_(self.shared, shared), share)
+            return samples
+        return torch.addcmul(
+            samples, error, (samples / exact).nan_to_num_(1, 1, 1).masked_fill_(self.cancels, 1)
+        )
 
 
 def adds(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
@@ -73,7 +77,8 @@ def sum_spread(func: OpOverload, args: list[Any], kwargs: dict[str, Any], total:
         count = max(args[0].numel() // total.numel(), 1)
         terms = count if name == "mean" else 1
         squares = squares / terms
-        shared = _drift(args[0], args[1] if len(args) > 1 else None, count).reshape(total.shape) / terms
+        axes = args[1] if len(args) > 1 else None
+        shared = _drift(args[0], axes, count).reshape(total.shape) / terms if count >= _MANY else None
     else:
         count = _with(torch.ones_like, func, args, **kwargs).abs().clamp(min=1)
         shared = _ONE_WAY * count * total
@@ -88,13 +93,10 @@ def _drift(terms: torch.Tensor, axes: Any, count: int) -> torch.Tensor:
     """
     terms = _finite(terms.double())
     total = terms.sum(axes, keepdim=True)
-    if count < _MANY:
-        return torch.zeros_like(total)
     worst = torch.zeros_like(total)
     for share in _GRIDS[: 3 if total.numel() >= 2 * _MANY else None]:
         grid = (total.abs() * (FP32_EPS * share)).clamp_(min=1e-280)
-        steps = terms / grid
-        lost = _finite(steps.round().sub_(steps)).sum(axes, keepdim=True)
+        lost = _finite((terms / grid).round_().sum(axes, keepdim=True) - total / grid)
         worst = torch.maximum(worst, (lost.abs() - math.sqrt(count)) * grid)
     return worst * total.sign() / 4
 
@@ -112,8 +114,9 @@ def product_spreads(func: OpOverload, args: list[Any], totals: list[torch.Tensor
             count = max(args[0].numel() * math.prod(args[2].shape[1:]) // total.numel(), 1)
         else:
             count = args[0].shape[-1]
-        random = (
-            _RANDOM * (count * (squares + total.abs().square())).sqrt() + _ONE_WAY * count * squares.sqrt()
+        size = total.abs() if total.is_complex() else total
+        random = torch.addcmul(squares, size, size).sqrt_().mul_(_RANDOM * math.sqrt(count))
+        spreads.append(
+            Spread(random.add_(squares.sqrt_(), alpha=_ONE_WAY * count), total.mul_(_ONE_WAY * count))
         )
-        spreads.append(Spread(random, _ONE_WAY * count * total))
     return spreads

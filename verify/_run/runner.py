@@ -8,6 +8,7 @@ import torch
 from kverify._describe.description import Description
 from kverify._report.results import CheckResult, Problem
 from kverify._run import explain
+from kverify._run.heap import keeping_freed_memory
 from kverify._run.inquiry import Inquiry
 from kverify._run.ledger import Ledger, Sighting
 from kverify._run.options import Options, choose_device
@@ -51,6 +52,7 @@ class Runner:
         self.remembered = 0
         self.current: Inputs | None = None
 
+    @keeping_freed_memory()
     def run(self) -> CheckResult:
         sweep = Sweep(self.space, self, self.dtype, self.options.seed, self.device)
         error, weaknesses, notes, complete = None, [], [], False
