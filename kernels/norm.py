@@ -8,7 +8,7 @@ import triton.language as tl
 
 import kverify as kv
 from kverify import references
-from kverify.kernels._operands import as_rows, cdiv, power_of_two, require, require_floats, tile
+from kverify.kernels._operands import as_rows, cdiv, dense, power_of_two, require, require_floats, tile
 from kverify.kernels._tiles import load_column, load_row, load_tile, store_tile
 
 _MAX_PARTIALS = 264  # rows of partial sums for the weight's gradient: two programs for each multiprocessor
@@ -115,7 +115,7 @@ def _options(n_cols: int) -> dict[str, int]:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        rows, weight = as_rows(x), weight.contiguous()
+        rows, weight = as_rows(x), dense(weight)
         (n_rows, n_cols), options = rows.shape, _options(rows.shape[1])
         out, rms = x.new_empty(x.shape), x.new_empty(n_rows, dtype=torch.float32)
         _forward[(cdiv(n_rows, options["BLOCK_ROWS"]),)](

@@ -8,7 +8,7 @@ import triton.language as tl
 
 import kverify as kv
 from kverify import references
-from kverify.kernels._operands import cdiv, require, require_floats, tile
+from kverify.kernels._operands import cdiv, dense, require, require_floats, tile
 
 
 @triton.jit(
@@ -75,7 +75,7 @@ def _launch(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backward: boo
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        cos, sin = cos.contiguous(), sin.contiguous()
+        cos, sin = dense(cos), dense(sin)
         ctx.save_for_backward(cos, sin)
         return _launch(x, cos, sin, backward=False)
 

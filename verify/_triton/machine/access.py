@@ -30,16 +30,16 @@ class Access:
         self.frame, self.op, self.touch, self.region = frame, op, touch, region
         self.width = pointer.width
         self.shape = pointer.offsets.shape
-        self.live = live
-        self.offsets = pointer.offsets.reshape(-1) if live is None else pointer.offsets[live]
+        self.live = None if live is None else np.ravel(live)  # numpy is slow with a mask of several axes
+        self.offsets = self.gather(pointer.offsets)
         if not region.holds_all(self.offsets, self.width):
             self._trespass()
         self.units = region.storage.units(self.width)
 
     def gather(self, block: Array) -> Array:
         """The live lanes of a block."""
-        block = block if block.shape == self.shape else np.broadcast_to(block, self.shape)
-        return block.reshape(-1) if self.live is None else block[self.live]
+        lanes = (block if block.shape == self.shape else np.broadcast_to(block, self.shape)).reshape(-1)
+        return lanes if self.live is None else lanes[self.live]
 
     def scatter(self, lanes: Array, background: Array | int) -> Array:
         """Undo `gather`."""
@@ -47,7 +47,7 @@ class Access:
             return lanes.reshape(self.shape)
         block = np.empty(self.shape, lanes.dtype)
         block[...] = background
-        block[self.live] = lanes
+        block.reshape(-1)[self.live] = lanes
         return block
 
     @cached_property
