@@ -1,12 +1,14 @@
 """Each kind of fault that real kernels ship with is caught by a one-line check, and its twin passes."""
 
 from functools import partial
+from unittest import mock
 
 import planted
 import pytest
 import torch
 
 import kverify as kv
+from kverify._judge import verdict
 
 check = partial(kv.check, compile_for=[])  # that has tests of its own
 CHECKS = {
@@ -86,18 +88,16 @@ FAULTS = {
     [pytest.param(*row, id=f"{kind}: {row[1]}") for kind, rows in FAULTS.items() for row in rows],
 )
 def test_a_fault_is_caught(kernel, fault, dtype, says):
-    # These end no sweep, and show in any case.
-    profile = "quick" if fault.endswith(("overwritten", "missing")) else "default"
-    (result,) = CHECKS[kernel](fault).run(dtype=dtype, profile=profile, seed=0).to_dict()["checks"]
+    (result,) = CHECKS[kernel](fault).run(dtype=dtype, seed=0).to_dict()["checks"]
 
     assert result["status"] == "failed"
     assert any(text in result["failure"]["message"] for text in says.split("|")), result["failure"]["message"]
 
 
-@pytest.mark.parametrize(("dtype", "profile"), [("bf16", "default"), ("fp16", "quick"), ("fp32", "quick")])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
 @pytest.mark.parametrize("kernel", CHECKS)
-def test_its_twin_passes(kernel, dtype, profile):
-    report = CHECKS[kernel]("").run(dtype=dtype, profile=profile, seed=0)
+def test_its_twin_passes(kernel, dtype):
+    report = CHECKS[kernel]("").run(dtype=dtype, seed=0)
 
     assert report.passed, report
 
@@ -125,3 +125,11 @@ def test_a_long_fp32_matmul_of_positive_inputs_passes():
     a, b = torch.rand(32, 8192, generator=generator), torch.rand(8192, 32, generator=generator)
 
     kv.assert_matches(planted.matmul(""), torch.matmul, (a, b))
+
+
+def test_an_overwritten_saved_tensor_is_convicted_once_and_the_sweep_goes_on():
+    with mock.patch.object(verdict, "judge_repeat", wraps=verdict.judge_repeat) as repeats:
+        report = CHECKS["norm"]("saved tensor overwritten").run(dtype="bf16", seed=0)
+    (result,) = report.to_dict()["checks"]
+
+    assert result["cases"] > 100 > 2 * repeats.call_count > 0

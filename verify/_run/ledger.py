@@ -9,7 +9,7 @@ import torch
 from kverify._describe.pair import Pair
 from kverify._describe.specs import KnownFault
 from kverify._dtypes import dtype_name
-from kverify._findings import Finding
+from kverify._findings import Finding, Kind
 from kverify._names import UPSTREAM, covers
 from kverify._report.results import CheckResult, Problem, Status, paragraph
 from kverify._run.census import Census
@@ -57,6 +57,10 @@ class Ledger:
             key = known or (finding.kind if finding.ends_sweep else finding.key)
             self.sightings.setdefault(key, Sighting(finding, inputs, verdict, known))
         return ends
+
+    def has_reported(self, key: tuple[Kind, str | None]) -> bool:
+        """Whether such a finding fails the check, with no known fault to excuse it."""
+        return key in self.sightings
 
     def overwritten(self) -> set[str]:
         """The arguments that the kernel was seen to write, and `UPSTREAM` if it wrote such a gradient."""

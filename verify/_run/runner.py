@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from kverify._describe.description import Description
+from kverify._names import SAVED
 from kverify._report.results import CheckResult, Problem
 from kverify._run import explain
 from kverify._run.heap import keeping_freed_memory
@@ -107,7 +108,12 @@ class Runner:
         return verdict.outcome
 
     def trial(self, inputs: Inputs, budget: Budget | None) -> Verdict:
-        return run_trial(self.description.pair, inputs, self.device, budget, self.ledger.tally.not_fused)
+        pair = self.description.pair
+        if self.ledger.has_reported(
+            ("overwritten", SAVED)
+        ):  # each further conviction would take many replays
+            pair = replace(pair, settings=replace(pair.settings, inplace=(*pair.settings.inplace, SAVED)))
+        return run_trial(pair, inputs, self.device, budget, self.ledger.tally.not_fused)
 
     def _narrowing(self, case: Case) -> None:
         self.progress(self.ledger.title, "narrowing down a failure", encode(case))
