@@ -2,6 +2,9 @@
 
 import pytest
 
+from kverify._run.targets import find_check
+from kverify.errors import UsageError
+
 RIGHT = "right = kv.check(**checked(double))\n"
 
 
@@ -83,3 +86,8 @@ def test_a_file_or_a_kernel_may_skip_itself(project):
     )
     assert project.run(".", "--report=report").status == 0
     assert project.statuses() == {"import": "skipped", "shy": "skipped", "right": "passed"}
+
+
+def test_a_check_named_by_its_package_is_pointed_to_its_file():
+    with pytest.raises(UsageError, match=r"named by its own file: \S*kernels/attention\.py::fmha\."):
+        find_check("kverify.kernels::fmha")

@@ -63,6 +63,10 @@ def find_check(name: str) -> Entry:
     for entry in entries:
         if entry.name == f"{module_path(vars(loaded.module))}::{variable}":
             return entry
+    if hasattr(loaded.module, "__path__"):
+        inside = [entry.name for part in load(loaded.module) for entry in _entries(part)]
+        if meant := [each for each in inside if each.endswith(f"::{variable}")]:
+            raise UsageError(f"there is no check {name}. A check is named by its own file: {meant[0]}.")
     raise UsageError(
         f"there is no check {name}. A check that is made inside a function cannot be replayed: assign it "
         f"to a name at the top level. That file has: {', '.join(entry.name for entry in entries) or 'none'}."
