@@ -25,6 +25,7 @@ from kverify._origin import origin_of
 from kverify._report.report import Report
 from kverify._report.results import CheckResult, Problem
 from kverify._run import explain
+from kverify._run.heap import keeping_freed_memory
 from kverify._run.ledger import Ledger, Sighting
 from kverify._run.remedies import looser_remedies
 from kverify._run.trial import run_trial
@@ -197,6 +198,7 @@ def _is_float(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
+@keeping_freed_memory()
 def _judge(name: str, pair: Pair, inputs: Inputs, device: str) -> tuple[CheckResult, KverifyError | None]:
     ledger = Ledger(name, inputs.case.dtype, pair, device)
 

@@ -16,8 +16,9 @@ _ROUNDED = 0.55  # ulps: the last rounding, and the fp32 error that can tip it
 _ROW = 8
 _ENOUGH = 8  # samples, to tell that an element has less noise than its row
 _AT_ONCE = 2**24  # elements
-# GPUs flush fp32's subnormal numbers to zero in exp and division, and later factors can enlarge that loss.
-_FLUSHED = 2.0**-100
+# A GPU flushes subnormal numbers, also in steps of a kernel's own that no replay has, and later factors can
+# enlarge that loss.
+_LEAST_STEP = 2.0**-100
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Score:
 def step_of(exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if not dtype.is_floating_point:
         return torch.ones_like(exact)
-    return ulp(exact, dtype).clamp_(min=_FLUSHED)
+    return ulp(exact, dtype).clamp_(min=_LEAST_STEP)
 
 
 def norm(x: torch.Tensor) -> float:

@@ -48,6 +48,10 @@ def model_for(settings: Settings, dtype: torch.dtype, level: str) -> Model:
     return make_model(level, dtype, settings.tf32, settings.inner_dtype)
 
 
+def stages_for(expected: Expectation, elements: int) -> Sequence[tuple[int, float]]:
+    return _STAGES_OF_MANY if expected.is_costly and elements >= _MANY else _STAGES
+
+
 class TensorJudge:
     """`ignored` marks the elements that are not held against the kernel."""
 
@@ -62,7 +66,7 @@ class TensorJudge:
         self.name, self.raw, self.truth, self.expected = name, got, exact, expected
         self.dtype, self.settings = got.dtype, expected.pair.settings
         self.got, self.exact = got.to(exact.device, torch.float64), exact.double()
-        self.ignored = ignored
+        self.ignored, self.stages = ignored, stages_for(expected, got.numel())
         self.rejected: torch.Tensor | None = None  # by its own judge
         if not math.isfinite(self.exact.sum()):
             agreed = self.exact.isinf() & (self.got == self.exact)
@@ -120,9 +124,6 @@ class TensorJudge:
         used = 0 if right.all() else math.inf
         return Score(used, OWN_JUDGE, torch.zeros_like(self.error), 0), not zeros.all()
 
-    def _stages(self) -> Sequence[tuple[int, float]]:
-        return _STAGES_OF_MANY if self.expected.is_costly and self.got.numel() >= _MANY else _STAGES
-
     def _discrete(self, level: str) -> tuple[Score, str]:
         if not bool(self.error.any()):
             return scores.discrete(self.error, None), "rounded"
@@ -140,13 +141,13 @@ class TensorJudge:
         return scores.modelled(self.error, self.exact, self.step, deviations, self.dtype)
 
     def _modelled(self, model: Model, sides: Callable[[], torch.Tensor] | None) -> Score:
-        for count, acquits in self._stages():
+        for count, acquits in self.stages:
             score = self._score(model, count)
             if score.used > acquits and sides is not None:
                 valid = nearest_valid(self.got, sides(), score.tolerance, torch.finfo(self.dtype).eps)
                 self.error = torch.where(valid == self.got, 0, self.error)
                 score, sides = self._score(model, count), None
-            is_settled = count >= _STAGES[0][0] and self._stages() is _STAGES_OF_MANY
+            is_settled = count >= _STAGES[0][0] and self.stages is _STAGES_OF_MANY
             clearly = _CLEARLY_NOT if score.test == "worst element" else _CLEARLY_NOT_ON_THE_WHOLE
             if score.used <= acquits or (is_settled and score.used > clearly):
                 return score
@@ -160,7 +161,7 @@ class TensorJudge:
         if model == self._model("eager"):
             return model.constants is None
         is_dear = self.expected.is_costly or self.expected.inputs.weights
-        for count, acquits in self._stages():
+        for count, acquits in self.stages:
             used = self._score(model, count).used
             if used <= acquits or used > _CLEARLY_NOT or is_dear:
                 break

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# The limits at which glibc arrives by itself, once a program has freed a large block.
-_FROM_THE_HEAP = 2**25
-_USUALLY_KEPT = 2**26
-_KEPT = 2**30
+# The largest block that comes from the heap, and the free bytes that are kept at its top.
+_DURING = 2**28, 2**31 - 1
+_USUALLY = 2**25, 2**26  # glibc gets to these by itself, once a program has freed a large block
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -23,15 +22,20 @@ def _glibc() -> ctypes.CDLL | None:
     return library if hasattr(library, "gnu_get_libc_version") and not is_tuned else None
 
 
+def _set(library: ctypes.CDLL, largest: int, kept: int) -> None:
+    if not library.mallopt(_M_MMAP_THRESHOLD, largest):  # an older glibc allows no more than is usual
+        library.mallopt(_M_MMAP_THRESHOLD, _USUALLY[0])
+    library.mallopt(_M_TRIM_THRESHOLD, kept)
+
+
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     if (library := _glibc()) is None:
         yield
         return
-    library.mallopt(_M_MMAP_THRESHOLD, _FROM_THE_HEAP)
-    library.mallopt(_M_TRIM_THRESHOLD, _KEPT)
+    _set(library, *_DURING)
     try:
         yield
     finally:
-        library.mallopt(_M_TRIM_THRESHOLD, _USUALLY_KEPT)
+        _set(library, *_USUALLY)
         library.malloc_trim(0)
