@@ -4,7 +4,11 @@ Usage: python benchmarks/check_cost.py [rms_norm] [fmha] [scaling]
 
 The check is the default one in fp32, run once before so that its compiles are cached. The plain loop takes
 each case that the check compared, runs the kernel forward and backward under `TRITON_INTERPRET=1`, runs the
-reference in float64, and calls `allclose`. Making its inputs is not counted. Times are the processor's.
+reference in float64, and calls `allclose`. Making its inputs is not counted, and it is stopped once it has
+taken 5 times as long as the check. Times are the processor's.
+
+`scaling` takes one fp32 case at two sizes, each in a process of its own. The memory is the resident peak
+that the case adds.
 """
 
 import os
@@ -12,11 +16,12 @@ import os
 os.environ.update(TRITON_INTERPRET="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 import multiprocessing
-import resource
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -25,6 +30,7 @@ import torch
 
 from kverify._describe.description import Description
 from kverify._execute.guards import Guarded
+from kverify._names import LEADING
 from kverify._run.options import make_options
 from kverify._run.runner import Runner
 from kverify._run.targets import find_checks
@@ -33,14 +39,16 @@ from kverify._sweep.case import Case, Outcome
 from kverify._sweep.inputs import build_inputs
 from kverify._sweep.placing import Inputs
 from kverify._sweep.profiles import Budget
+from kverify._sweep.space import resized
 from kverify._trees import named_outputs
 
+PATIENCE = 5
 # The second of each has ten times the elements.
 SCALED = {
-    "rms_norm": [Case(torch.float32, {"D": 1000}, (rows,)) for rows in (200, 2000)],
+    "rms_norm": [Case(torch.float32, {"D": 1000}, (rows,)) for rows in (2000, 20000)],
     "fmha": [
-        Case(torch.float32, {"B": batch, "H": 2, "Mq": 100, "Mkv": 100, "K": 64, "Kv": 64})
-        for batch in (4, 40)
+        Case(torch.float32, {"B": batch, "H": 2, "Mq": 200, "Mkv": 200, "K": 64, "Kv": 64})
+        for batch in (10, 100)
     ],
 }
 
@@ -77,8 +85,9 @@ def results(call: Callable[..., Any], inputs: Inputs, dtype: torch.dtype) -> lis
     return [*outputs, *torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)))]
 
 
-def plain_loop(description: Description, cases: Sequence[Inputs]) -> None:
-    pair = description.pair
+def plain_loop(description: Description, cases: Sequence[Inputs], limit: float) -> tuple[int, float]:
+    """The cases that it did, and their seconds."""
+    pair, started, done = description.pair, time.process_time(), 0
     with mock.patch.object(torch.Tensor, "is_cuda", True), np.errstate(all="ignore"):
         for inputs in cases:
             found, exact = (
@@ -87,6 +96,10 @@ def plain_loop(description: Description, cases: Sequence[Inputs]) -> None:
             )
             for got, expected in zip(found, exact, strict=True):
                 torch.allclose(got.double(), expected, 1e-2, 1e-2)
+            done += 1
+            if time.process_time() - started > limit:
+                break
+    return done, time.process_time() - started
 
 
 def whole_check(name: str) -> None:
@@ -95,26 +108,35 @@ def whole_check(name: str) -> None:
         runner = Recording(name, description, torch.float32, make_options("default", (), "cpu", 0))
         runner.compared = []
         own = seconds(runner.run)
-    plain = seconds(lambda: plain_loop(description, runner.compared))
+    done, plain = plain_loop(description, runner.compared, PATIENCE * own)
     print(
-        f"{name}: {len(runner.compared)} cases in {own:.1f} s, and {plain:.1f} s plainly: {own / plain:.2f}"
+        f"{name}: {len(runner.compared)} cases in {own:.1f} s, and {done} plainly in {plain:.1f} s: "
+        f"{'under ' * (done < len(runner.compared))}{own / plain:.2f}"
     )
 
 
+def resident_peak() -> float:
+    """In MiB, since the last call."""
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    Path("/proc/self/clear_refs").write_text("5")
+    return int(kilobytes) / 1024
+
+
 def one_case(name: str, index: int, is_checked: bool) -> tuple[float, float]:
-    """The seconds and the added peak memory, in a process of its own, after a tiny case."""
+    """The seconds and the added memory, once a small case has loaded the code."""
     description, case = description_of(name), SCALED[name][index]
 
-    def run(case: Case) -> None:
-        inputs = build_inputs(description, case)
+    def run(inputs: Inputs) -> None:
         if is_checked:
-            run_trial(description.pair, inputs, "cpu")
+            assert not run_trial(description.pair, inputs, "cpu").findings
         else:
             results(description.pair.reference, inputs, torch.float64)
 
-    run(Case(case.dtype, case.sizes | {"B": 1} if "B" in case.sizes else case.sizes, case.leading and (2,)))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return seconds(lambda: run(case)), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    run(build_inputs(description, resized(case, *(("B", 1) if "B" in case.sizes else (LEADING, 2)))))
+    inputs = build_inputs(description, case)
+    resident_peak()
+    before = resident_peak()
+    return seconds(lambda: run(inputs)), resident_peak() - before
 
 
 def scaling() -> None:
