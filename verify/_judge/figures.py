@@ -24,7 +24,7 @@ def measure(
     floored, divisor = torch.maximum(magnitude, finite), max(norm(exact), norm(finite), 1e-300)
     relative = size / floored.clamp(min=RELATIVE_FLOOR * divisor / math.sqrt(count))
     ulps = size / ulp(floored, dtype) if dtype.is_floating_point else size
-    sample = ulps[:: count // _RANKED | 1].cpu().numpy()  # numpy ranks far faster, on either device
+    sample = ulps[:: count // _RANKED | 1].numpy(force=True)  # numpy ranks far faster, on either device
     ranks = [math.ceil(share * len(sample)) - 1 for share in (0.5, 0.99)]
     middle, high = np.partition(sample, ranks)[ranks]
     bias = (error * exact.sign()).sum() / floored.sum().clamp(min=1e-300)
