@@ -7,13 +7,14 @@ import torch
 from torch._ops import OpOverload
 
 from kverify._oracle import gates
+from kverify._oracle.batch import Op
 from kverify._oracle.decompositions import decomposition, is_composite
 from kverify._oracle.kinds import KINDS, Kind
 from kverify._oracle.lifting import Lift
 from kverify._oracle.model import Model
 from kverify._oracle.recovery import Recovery
 from kverify._oracle.rounding import Format, Noise
-from kverify._oracle.rules import Op, Rules
+from kverify._oracle.rules import Rules
 from kverify._oracle.shadows import Shadows
 from kverify._sweep.limits import tensors_in
 from kverify.errors import OracleError

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from kverify._oracle import batches, logits, sums
+from kverify._oracle import logits, sums
+from kverify._oracle.batch import Batch, Op, is_inexact
 from kverify._oracle.deltas import Deltas
 from kverify._oracle.kinds import Kind
 from kverify._oracle.model import Model
@@ -18,7 +17,6 @@ from kverify._oracle.shadows import Shadows
 from kverify._sweep.limits import tensors_in
 
 Samples = Sequence[torch.Tensor | None]  # for each result of an op; None where it is exact
-Prepare = Callable[[torch.Tensor], torch.Tensor]
 
 _POWER_LIKE = ("div", "reciprocal", "rsqrt", "sqrt")  # noise in the argument is only more noise in the result
 _PARTIAL = ("acos", "acosh", "asin", "atanh", "log", "log10", "log1p", "log2", "pow", "rsqrt", "sqrt")
@@ -26,26 +24,11 @@ _ROUNDING = (Kind.MULTIPLY, Kind.FUNCTION, Kind.SUM)
 _ROUTE = 8  # roundings in a row, over which a kernel's backward pass may part from autograd's
 
 
-@dataclass(frozen=True)
-class Op:
-    func: OpOverload
-    name: str
-    args: list[Any]
-    kwargs: dict[str, Any]
-    results: list[torch.Tensor]  # exact
-    narrow: bool  # whether an argument comes from a tensor of the swept dtype
-    noisy: bool
-    asked: torch.dtype | None
-
-
-def _is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in (torch.float64, torch.complex128)
-
-
 class Rules:
     def __init__(self, model: Model, noise: Noise, shadows: Shadows) -> None:
         self.model, self.noise, self.shadows = model, noise, shadows
         self.backward = False
+        self.batch = Batch(shadows, noise.device)
         self.operands = Operands(model, noise, shadows)
         self.deltas = Deltas(model, noise, shadows)
         self._rules: dict[Kind, Callable[[Op], Samples]] = {
@@ -71,47 +54,6 @@ class Rules:
         """Whether it is a step of the backward pass that joins routes, or rounds as coarsely as any."""
         is_coarse = self.model.inner.bits <= self.model.operand.bits
         return self.backward and (kind in (Kind.ADD, Kind.PRODUCT) or (is_coarse and kind in _ROUNDING))
-
-    # Two ways to run an op on all samples.
-
-    def _pointwise(self, op: Op, prepare: Prepare | None = None, second: Any = None) -> torch.Tensor:
-        """In one call. `second` stands in for the second argument."""
-        ndim = op.results[0].ndim
-
-        def batch(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return value
-            samples = prepare(value) if prepare and _is_inexact(value) else self.shadows.read(value)
-            return batches.aligned(samples.to(self.noise.device), ndim)
-
-        if second is None:
-            result: torch.Tensor = op.func(*map(batch, op.args), **op.kwargs)
-        else:  # it may turn a scalar into a tensor, which is another overload
-            first, second = batch(op.args[0]), batches.aligned(second, ndim)
-            result = op.func.overloadpacket(first, second, *op.args[2:], **op.kwargs)
-        return result
-
-    def _each(self, op: Op, prepare: Prepare | None = None) -> list[torch.Tensor]:
-        """In one call for each sample, unless the op has a batched form."""
-
-        def samples_of(value: torch.Tensor) -> torch.Tensor:
-            samples = prepare(value) if prepare and _is_inexact(value) else self.shadows.read(value)
-            return samples.expand(count, *value.shape)
-
-        def batch(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return list(zip(*map(batch, value), strict=True)) if tensors_in(value) else [value] * count
-            if not isinstance(value, torch.Tensor):
-                return [value] * count
-            if value.dtype == torch.bool and op.name in sums.MASKED_BY_SHAPE:
-                return [value] * count
-            return samples_of(value).unbind()
-
-        count = self.noise.samples if op.noisy or prepare else 1
-        if form := batches.form_of(op.func, op.args):
-            return [form(op.func, *batches.with_samples(op.args, samples_of), **op.kwargs)]
-        results = [tensors_in(op.func(*args, **op.kwargs)) for args in zip(*map(batch, op.args), strict=True)]
-        return [torch.stack(samples) for samples in zip(*results, strict=True)]
 
     def _round(self, op: Op, samples: torch.Tensor, at_least: Format = SINGLE) -> torch.Tensor:
         """Round a result. What comes from constants and fp32 tensors alone stays in fp32 at every level."""
@@ -148,15 +90,15 @@ class Rules:
     def _select(self, op: Op) -> Samples:
         if not op.noisy:
             return [None]
-        samples = self._pointwise(op)
-        if op.name == "relu" and _is_inexact(samples):  # its gradient is a step, taken from its result
+        samples = self.batch.pointwise(op)
+        if op.name == "relu" and is_inexact(samples):  # its gradient is a step, taken from its result
             samples = torch.where(self._magnified(op.args[0]) > 0, samples.clamp(min=1e-300), 0)
         return [samples]
 
     def _move(self, op: Op) -> Samples:
         if op.name == "_to_copy":
             return [self._cast(op)]
-        return self._each(op) if op.noisy else [None] * len(op.results)
+        return self.batch.each(op) if op.noisy else [None] * len(op.results)
 
     def _cast(self, op: Op) -> torch.Tensor | None:
         source, result = op.args[0], op.results[0]
@@ -164,7 +106,7 @@ class Rules:
             return self.noise.round(self.shadows.read(source).double(), Format.of(op.asked))
         if not op.noisy:
             return None
-        quantises = _is_inexact(source) and not _is_inexact(result)
+        quantises = is_inexact(source) and not is_inexact(result)
         samples = self._magnified(source) if quantises else self.shadows.read(source)
         if quantises and result.dtype != torch.bool:
             limits = torch.finfo(result.dtype) if result.is_floating_point() else torch.iinfo(result.dtype)
@@ -172,11 +114,11 @@ class Rules:
         return samples.to(result.device, result.dtype, copy=True)
 
     def _step(self, op: Op) -> Samples:
-        return [self._pointwise(op, self._magnified) if op.noisy else None]
+        return [self.batch.pointwise(op, self._magnified) if op.noisy else None]
 
     def _equal(self, op: Op) -> Samples:
         """Two values are equal when their noise could make them so: near ties in a max."""
-        if len(tensors_in(op.args)) < 2 or not all(map(_is_inexact, op.args)):
+        if len(tensors_in(op.args)) < 2 or not all(map(is_inexact, op.args)):
             return self._select(op)
         a, b = torch.broadcast_tensors(*op.args)
         noisy_a, noisy_b = self.shadows.read(a), self.shadows.read(b)
@@ -190,13 +132,13 @@ class Rules:
             if other == 0:
                 return self._select(op)
             constant = self._constant(op) if op.name != "rsub" else None
-            return [self._round(op, self._pointwise(op, self._shake, constant))]
-        second = self._shake(other) if _is_inexact(other) else self.shadows.read(other)
-        if self.backward and _is_inexact(other):
+            return [self._round(op, self.batch.pointwise(op, self._shake, constant))]
+        second = self._shake(other) if is_inexact(other) else self.shadows.read(other)
+        if self.backward and is_inexact(other):
             second = self._by_another_route(other, second)
-        if op.name == "sub" and _is_inexact(other) and not self.backward:
+        if op.name == "sub" and is_inexact(other) and not self.backward:
             self.shadows.own(op.results[0]).subtracted = other
-        return [self._round(op, self._pointwise(op, self._shake, second.to(self.noise.device)))]
+        return [self._round(op, self.batch.pointwise(op, self._shake, second.to(self.noise.device)))]
 
     def _by_another_route(self, exact: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
         """A backward kernel often gets two terms by different routes, as flash attention does its delta.
@@ -217,7 +159,7 @@ class Rules:
     def _multiply(self, op: Op) -> Samples:
         if _is_power_of_two(op.args[1]) and not (op.narrow and self.model.inner.underflow):
             return self._select(op)
-        return [self._round(op, self._pointwise(op, second=self._constant(op)))]
+        return [self._round(op, self.batch.pointwise(op, second=self._constant(op)))]
 
     def _function(self, op: Op) -> Samples:
         if op.kwargs.get("rounding_mode") is not None:
@@ -225,17 +167,17 @@ class Rules:
         if op.name == "div" and not isinstance(op.args[1], torch.Tensor):
             return self._multiply(op)
         if op.name == "pow" and isinstance(op.args[1], int | float) and op.args[1] in (1, 2):
-            return self._select(op) if op.args[1] == 1 else [self._round(op, self._pointwise(op))]
+            return self._select(op) if op.args[1] == 1 else [self._round(op, self.batch.pointwise(op))]
         if op.name in ("exp", "exp2"):
             self.shadows.own(op.results[0]).peak = self.shadows.of(op.args[0]).subtracted
         if op.name == "div" and self.shadows.of(op.args[0]).peak is not None:
             self.shadows.own(op.results[0]).is_softmax = True
         if op.name == "sigmoid" or self.shadows.of(op.results[0]).peak is not None:
-            samples = self._pointwise(op, lambda x: logits.tip(self._shake(x), x, op.name == "sigmoid"))
+            samples = self.batch.pointwise(op, lambda x: logits.tip(self._shake(x), x, op.name == "sigmoid"))
         else:
-            samples = self._pointwise(op, None if op.name in _POWER_LIKE else self._shake)
+            samples = self.batch.pointwise(op, None if op.name in _POWER_LIKE else self._shake)
         if op.name in _PARTIAL and op.noisy and (lost := samples.isnan()).any():
-            samples = torch.where(lost, self._pointwise(op, self._mirrored), samples)
+            samples = torch.where(lost, self.batch.pointwise(op, self._mirrored), samples)
         samples = flush(self._round(op, samples, APPROXIMATE))
         if op.name in ("sigmoid", "tanh") and op.results[0].dtype == torch.float64:
             logits.unsaturate(samples, op.args[0], op.results[0])
@@ -244,7 +186,7 @@ class Rules:
     def _sum(self, op: Op) -> Samples:
         if not sums.adds(op.name, op.args, op.kwargs):
             return self._move(op)
-        exact, samples = op.results[0], self._each(op)[0]
+        exact, samples = op.results[0], self.batch.each(op)[0]
         if not exact.is_complex():
             samples = sums.sum_spread(op.func, op.args, op.kwargs, exact).added_to(samples, exact, self.noise)
         samples = self._round(op, samples)  # first: a sum that is held as a logarithm does not underflow
@@ -260,7 +202,9 @@ class Rules:
     def _product(self, op: Op) -> Samples:
         noisy = []
         spreads = sums.product_spreads(op.func, op.args, op.results)
-        for exact, samples, spread in zip(op.results, self._each(op, self._operand), spreads, strict=True):
+        for exact, samples, spread in zip(
+            op.results, self.batch.each(op, self._operand), spreads, strict=True
+        ):
             samples = spread.added_to(samples, exact, self.noise)
             if op.name in ("mm", "bmm") and not self.backward:
                 self.deltas.note(op.args, exact)
@@ -280,14 +224,14 @@ class Rules:
         )
         size = exact.abs() + (op.name == "logcumsumexp")
         error = size.nan_to_num(0, 0, 0) * (FP32_EPS / 2 * math.sqrt(length)) * self.noise.normal(exact.shape)
-        return [self._round(op, self._each(op)[0] + error, APPROXIMATE)]
+        return [self._round(op, self.batch.each(op)[0] + error, APPROXIMATE)]
 
     def _solve(self, op: Op) -> Samples:
         def operand(tensor: torch.Tensor) -> torch.Tensor:
             rows = math.sqrt(tensor.shape[-1]) if tensor.ndim else 1
             return self._operand(tensor) * (1 + FP32_EPS * rows * self.noise.normal(tensor.shape).double())
 
-        return [self._round(op, x) if _is_inexact(x) else x for x in self._each(op, operand)]
+        return [self._round(op, x) if is_inexact(x) else x for x in self.batch.each(op, operand)]
 
 
 def _is_power_of_two(value: Any) -> bool:

@@ -90,13 +90,14 @@ class Slices:
                 whole = whole.narrow(self.axes[dim][name] + skipped, part.start, part.stop - part.start)
         return whole
 
+    def cut_argument(self, name: str, whole: torch.Tensor, window: Window) -> torch.Tensor:
+        return self.cut(f"grad.{name}", whole, window)
+
     def _evaluate(self, window: Window, upstream: Mapping[str, Placed] | None) -> Expected:
         case, lengths = self.inputs.case, {dim: part.stop - part.start for dim, part in window.items()}
         leading = (lengths.pop(LEADING), *case.leading[1:]) if LEADING in lengths else case.leading
         arguments = {
-            name: replace(x, values=self.cut(f"grad.{name}", x.values, window))
-            if isinstance(x, Placed)
-            else x
+            name: replace(x, values=self.cut_argument(name, x.values, window)) if isinstance(x, Placed) else x
             for name, x in self.inputs.arguments.items()
         }
         case = replace(case, sizes={**case.sizes, **lengths}, leading=leading)
@@ -140,7 +141,7 @@ class Summed(Expectation):
     def nudged(self, values: Mapping[str, torch.Tensor]) -> Results:
         totals: Results = {}, {}
         for window, part in self.slices:
-            cut = {name: self.slices.cut(f"grad.{name}", x, window) for name, x in values.items()}
+            cut = {name: self.slices.cut_argument(name, x, window) for name, x in values.items()}
             self._sum(totals, window, part.nudged(cut))
         return totals
 

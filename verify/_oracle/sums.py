@@ -20,9 +20,6 @@ _MANY = 32  # terms, below which that makes no difference
 # first three. Among many sums, its neighbours make up for that.
 _GRIDS = (0.57, 0.71, 0.93, 0.53, 0.63, 0.79, 0.86, 0.99)
 
-# The ops in which a mask decides a shape, and so must be the same for all samples.
-MASKED_BY_SHAPE = ("index", "index_put", "_index_put_impl", "masked_select", "masked_scatter")
-
 
 @dataclass(frozen=True)
 class Spread:
