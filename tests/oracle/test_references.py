@@ -10,7 +10,7 @@ from kverify._oracle.model import make_model
 from kverify._oracle.replay import Replay
 from kverify._run.options import make_options
 from kverify._run.targets import find_check
-from kverify._sweep.case import Case
+from kverify._sweep.case import Case, decode
 
 
 def in_place(x, w):
@@ -334,3 +334,36 @@ def test_a_replay_that_leaves_a_functions_domain_still_gives_later_sums_a_tolera
     x = (30 + torch.randn(400, 8, generator=generator)).bfloat16()
     w = torch.randn(8, generator=generator).bfloat16().requires_grad_()
     kv.assert_matches(lambda x, w: F.layer_norm(x, [8]) * w, reference, (x, w))
+
+
+def linear_attention(q, k, v):
+    weights = ((F.elu(q) + 1) @ (F.elu(k) + 1).T).tril()
+    return weights @ v / (weights.sum(-1, keepdim=True) + 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference", "args", "case"),
+    [
+        (
+            lambda x, w: x * torch.rsqrt((x * x).sum(-1, keepdim=True)) * w,
+            lambda x, w: x / x.norm(dim=-1, keepdim=True) * w,
+            {"x": "... D", "w": "D"},
+            "v1,float16,dim.D=1,seed=10131,leading=2x4096",
+        ),
+        (
+            linear_attention,
+            linear_attention,
+            {"q": "T D", "k": "T D", "v": "T E"},
+            "v1,float16,dim.T=32,dim.D=1,dim.E=1,values.q=large,values.k=large,seed=10051",
+        ),
+    ],
+    ids=["every replay underflows", "rounding flattens a singularity"],
+)
+def test_a_kernel_in_fp32_may_err_where_coarser_replays_do_not(kernel, reference, args, case):
+    def status(factor):
+        check = kv.check(
+            lambda *given: (kernel(*(x.float() for x in given)) * factor).half(), reference, args
+        )
+        return check._run("check", "float16", make_options(device="cpu"), case=decode(case)).status
+
+    assert (status(1), status(1.02)) == ("passed", "failed")

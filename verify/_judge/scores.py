@@ -63,13 +63,13 @@ def _parts(deviations: torch.Tensor) -> Iterator[torch.Tensor]:
     return (part.double() for part in deviations.split(max(_AT_ONCE // max(deviations[0].numel(), 1), 1)))
 
 
-def _mean_square(deviations: torch.Tensor) -> torch.Tensor:
+def rms_of(deviations: torch.Tensor) -> torch.Tensor:
     """Over the samples. One that ends in NaN or infinity excuses nothing."""
     squares = reduce(torch.Tensor.add_, (part.square().sum(0) for part in _parts(deviations)))
     if math.isfinite(squares.sum()):
-        return squares.div_(len(deviations))
+        return squares.div_(len(deviations)).sqrt_()
     finite = (part.nan_to_num(0, 0, 0).square_().sum(0) for part in _parts(deviations))
-    return reduce(torch.Tensor.add_, finite).div_(deviations.isfinite().sum(0).clamp_(min=1))
+    return reduce(torch.Tensor.add_, finite).div_(deviations.isfinite().sum(0).clamp_(min=1)).sqrt_()
 
 
 def sigma_of(deviations: torch.Tensor) -> torch.Tensor:
@@ -78,7 +78,7 @@ def sigma_of(deviations: torch.Tensor) -> torch.Tensor:
     A kernel's formula differs from the reference's, so where the reference's terms happen to be small, the
     kernel's need not be.
     """
-    sigma = _mean_square(deviations).sqrt_()
+    sigma = rms_of(deviations)
     noisy = torch.where(sigma > 0, sigma, torch.nan)
     in_rows = sigma.ndim > 1 and sigma.shape[-1] >= _ROW
     usual = noisy.nanmedian(-1, keepdim=True).values if in_rows else noisy.nanmedian()

@@ -17,7 +17,7 @@ from kverify._judge.scores import Score
 from kverify._judge.symptoms import Symptoms, symptoms_of
 from kverify._names import OWN_JUDGE
 from kverify._oracle.expected import Expectation
-from kverify._oracle.model import Model, make_model
+from kverify._oracle.model import FINEST, Model, make_model
 from kverify._poison import is_poison
 from kverify._report.results import Figures
 
@@ -30,6 +30,7 @@ _MANY = 256  # elements
 _STAGES_OF_MANY = ((FIRST_OF_MANY, 1.0), (4, 1.0), (8, 0.85), *_STAGES[1:])
 _APPEAL = 192  # replays for a narrow conviction, where they are cheap
 _APPEAL_WORK = 2**21
+_FAR_MORE = 4  # times the noise: more than chance makes of two sets of replays that have the same
 _CLEARLY_NOT = 4  # times the tolerance: beyond what more replays could acquit
 _CLEARLY_NOT_ON_THE_WHOLE = 2  # the same for the tests that average over many elements
 
@@ -130,30 +131,48 @@ class TensorJudge:
         deviations, _ = self.expected.deviations(self.name, self._model(level), _STAGES[-1][0])
         return scores.discrete(self.error, deviations), level
 
-    def _score(self, model: Model, count: int) -> Score:
+    def _deviations(self, model: Model, count: int) -> torch.Tensor:
         deviations, overflowed = self.expected.deviations(self.name, model, count)
-        if self.ignored is not None:
-            deviations = deviations.masked_fill(self.ignored, 0)
         if overflowed:  # in an honest kernel too
             self.error = torch.where(
                 self.got.isfinite() | is_poison(self.raw).to(self.got.device), self.error, 0
             )
+        return deviations if self.ignored is None else deviations.masked_fill(self.ignored, 0)
+
+    def _score(self, deviations: torch.Tensor) -> Score:
         return scores.modelled(self.error, self.exact, self.step, deviations, self.dtype)
 
     def _modelled(self, model: Model, sides: Callable[[], torch.Tensor] | None) -> Score:
         for count, acquits in self.stages:
-            score = self._score(model, count)
+            score = self._score(deviations := self._deviations(model, count))
             if score.used > acquits and sides is not None:
                 valid = nearest_valid(self.got, sides(), score.tolerance, torch.finfo(self.dtype).eps)
                 self.error = torch.where(valid == self.got, 0, self.error)
-                score, sides = self._score(model, count), None
+                score, sides = self._score(deviations), None
+            if score.used <= acquits:
+                return score
             is_settled = count >= _STAGES[0][0] and self.stages is _STAGES_OF_MANY
             clearly = _CLEARLY_NOT if score.test == "worst element" else _CLEARLY_NOT_ON_THE_WHOLE
-            if score.used <= acquits or (is_settled and score.used > clearly):
-                return score
+            if is_settled and score.used > clearly:
+                break
         if score.used < 2 and self.expected.work <= _APPEAL_WORK:
-            return self._score(model, _APPEAL)
+            score = self._score(deviations := self._deviations(model, _APPEAL))
+        if 1 < score.used < math.inf and model != FINEST:
+            return self._in_fp32(deviations) or score
         return score
+
+    def _in_fp32(self, coarse: torch.Tensor) -> Score | None:
+        """A kernel may always keep more bits, and here and there that makes it err more.
+
+        Coarse rounding can flatten a singularity that fp32 comes close to, or end every replay in NaN. Those
+        elements take fp32's replays. None if there are none.
+        """
+        least = (_FAR_MORE * scores.rms_of(coarse)).maximum(self.step / scores.SIGMAS)
+        for count in (self.stages[0][0], len(coarse)):
+            fine = self._deviations(FINEST, count)
+            if not (noisier := (scores.rms_of(fine) > least) & (self.error != 0)).any():
+                return None
+        return self._score(torch.where(noisier, fine, coarse))
 
     def _meets_fused(self) -> bool:
         model = self._model("fused")
@@ -162,7 +181,7 @@ class TensorJudge:
             return model.constants is None
         is_dear = self.expected.is_costly or self.expected.inputs.weights
         for count, acquits in self.stages:
-            used = self._score(model, count).used
+            used = self._score(self._deviations(model, count)).used
             if used <= acquits or used > _CLEARLY_NOT or is_dear:
                 break
         return used <= 1

@@ -38,3 +38,6 @@ def make_model(
         constants=dtype if eager and own != SINGLE else None,
         rounds_inputs=eager or own == SINGLE,
     )
+
+
+FINEST = make_model("fused", torch.float32)
