@@ -46,7 +46,7 @@ def load_rows(
     ptr, stride = head
     rows = tl.arange(0, ROWS)[:, None]
     offsets = rows.to(tl.int64) * stride + tl.arange(0, CHANNELS)[None, :]
-    return tl.load(ptr + first.to(tl.int64) * stride + offsets, rows < end - first, other=0.0)
+    return tl.load(ptr + tl.cast(first, tl.int64) * stride + offsets, rows < end - first, other=0.0)
 
 
 @triton.jit

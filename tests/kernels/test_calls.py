@@ -1,6 +1,9 @@
 """What the shipped kernels refuse, and what they promise beyond their values."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -107,3 +110,19 @@ def test_a_key_that_no_query_sees_may_be_infinite():
         _, dk, dv = kv.kernels.fmha_backward(q, k, v, out, lse, grad, (grad * out).sum(-1).mT, True)
 
     assert not torch.cat([dk, dv])[:, 2:].any()
+
+
+UNDER_TRITON_INTERPRET = """
+import torch
+from kverify import kernels, references
+
+torch.Tensor.is_cuda = True
+q = torch.randn(1, 40, 1, 16)
+torch.testing.assert_close(kernels.fmha(q, q, q, True)[0], references.fmha(q, q, q, True)[0])
+"""
+
+
+def test_attention_runs_in_tritons_own_interpreter_where_a_loop_counts_in_python_ints():
+    settings = {**os.environ, "TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, "-c", UNDER_TRITON_INTERPRET], env=settings, capture_output=True)
+    assert done.returncode == 0, done.stderr
