@@ -159,3 +159,15 @@ def test_a_shared_gradient_may_take_either_side_of_a_kink():
     assert "grad.b is wrong" in str(
         kv.compare(lambda x, b: (x + b).relu() + b - b.detach(), reference, (x, b))
     )
+
+
+def test_the_slices_of_a_costly_case_take_few_replays(monkeypatch):
+    counts, replay = [], expected.Expected._replay
+    monkeypatch.setattr(expected, "COSTLY", 2**16)  # above a slice's work, and below the case's
+    monkeypatch.setattr(
+        expected.Expected, "_replay", lambda self, *args: counts.append(sum(args[1:])) or replay(self, *args)
+    )
+    op = kv.op(args={"x": "B D"}, independent="B", grad=False)(lambda x: x * 1.3 * 1.1 + x)
+    assert kv.compare(op, op, (torch.rand(512, 128),)).passed
+    assert len(counts) > 1
+    assert set(counts) == {2}

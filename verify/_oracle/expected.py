@@ -48,10 +48,11 @@ class Expectation:
     outputs: dict[str, torch.Tensor]
     work: int
     has_kinks: bool
+    one_of = 1  # slices of its case
 
     @property
     def is_costly(self) -> bool:
-        return self.work > COSTLY
+        return self.work * self.one_of > COSTLY
 
     def deviations(self, name: str, model: Model, count: int) -> tuple[torch.Tensor, bool]:
         """`count` noisy results minus the exact one, and whether an honest kernel could overflow."""

@@ -1,6 +1,7 @@
 """Cuts a large case along its independent dims, so that the oracle's memory does not grow with them."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -77,7 +78,9 @@ class Slices:
                 name: replace(placed, values=self.cut(name, placed.values, window))
                 for name, placed in self.upstream.items()
             }
-            yield window, self._evaluate(window, upstream)
+            part = self._evaluate(window, upstream)
+            part.one_of = math.prod(map(len, cuts))
+            yield window, part
 
     def is_shared(self, gradient: str) -> bool:
         """Whether several slices add to its elements."""
