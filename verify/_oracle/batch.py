@@ -14,7 +14,14 @@ from kverify._sweep.limits import tensors_in
 Prepare = Callable[[torch.Tensor], torch.Tensor]  # gives the samples of a float argument
 
 # The ops in which a mask decides a shape, and so must be the same for all samples.
-_MASKED_BY_SHAPE = ("index", "index_put", "_index_put_impl", "masked_select", "masked_scatter")
+_MASKED_BY_SHAPE = (
+    "index",
+    "index_put",
+    "_index_put_impl",
+    "masked_select",
+    "masked_scatter",
+    "masked_scatter_backward",
+)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from kverify._oracle.resampling import RESAMPLING
+
 aten = torch.ops.aten
 
 
@@ -56,6 +58,12 @@ def _add_product(
     return product + bias * beta if beta else product
 
 
+def _add_products(
+    bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float = 1, alpha: float = 1
+) -> torch.Tensor:
+    return _add_product(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
 def _log_sigmoid_backward(gradient: torch.Tensor, x: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
     """As kernels have it, and as torch does inside its binary cross entropy."""
     return gradient * (1 - x.sigmoid())
@@ -72,6 +80,8 @@ _OWN: dict[OpOverload, Callable[..., Any]] = {
     aten.addmm.default: _add_product,
     aten.addmv.default: _add_product,
     aten.baddbmm.default: _add_product,
+    aten.addbmm.default: _add_products,
+    **RESAMPLING,
 }
 
 

@@ -33,14 +33,16 @@ _NAMES = {
         nan_to_num neg relu where
     """,
     Kind.MOVE: """
-        _conj_physical _to_copy _unsafe_index all amax amin aminmax any argmax argmin bucketize cat clone
-        complex conj_physical constant_pad_nd copy count_nonzero cummax cummin diag_embed
-        diagonal_backward diagonal_scatter embedding fill flip gather im2col index index_copy index_fill
-        index_select isin kthvalue lift_fresh_copy masked_fill masked_scatter masked_select max
+        _conj_physical _to_copy _unsafe_index _upsample_nearest_exact1d _upsample_nearest_exact2d
+        _upsample_nearest_exact3d all amax amin aminmax any argmax argmin bucketize cat clone complex
+        conj_physical constant_pad_nd copy count_nonzero cummax cummin diag_embed diagonal_backward
+        diagonal_scatter embedding fill flip gather im2col index index_copy index_fill index_select isin
+        kthvalue lift_fresh_copy masked_fill masked_scatter masked_scatter_backward masked_select max
         max_pool2d_with_indices max_pool3d_with_indices median min pixel_shuffle pixel_unshuffle
-        reflection_pad1d reflection_pad2d repeat repeat_interleave replication_pad1d replication_pad2d
-        roll scatter searchsorted select_backward select_scatter slice_backward slice_scatter sort stack
-        take topk tril triu upsample_nearest1d upsample_nearest2d
+        reflection_pad1d reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d
+        replication_pad2d replication_pad3d roll scatter searchsorted select_backward select_scatter
+        slice_backward slice_scatter sort stack take topk tril triu upsample_nearest1d upsample_nearest2d
+        upsample_nearest3d
     """,
     Kind.STEP: "ceil floor floor_divide ge gt le lt round sgn sign signbit trunc",
     Kind.EQUAL: "eq ne",
@@ -52,12 +54,15 @@ _NAMES = {
         tanh
     """,
     Kind.SUM: """
-        _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _index_put_impl avg_pool2d avg_pool2d_backward
-        bincount col2im cumsum embedding_dense_backward index_add index_put
-        max_pool2d_with_indices_backward mean reflection_pad1d_backward reflection_pad2d_backward
-        replication_pad1d_backward replication_pad2d_backward scatter_add scatter_reduce sum trace
-        unfold_backward upsample_bilinear2d upsample_bilinear2d_backward upsample_nearest1d_backward
-        upsample_nearest2d_backward
+        _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d
+        _adaptive_avg_pool3d_backward _index_put_impl _upsample_nearest_exact1d_backward
+        _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward avg_pool2d
+        avg_pool2d_backward avg_pool3d avg_pool3d_backward bincount col2im cumsum embedding_dense_backward
+        index_add index_put max_pool2d_with_indices_backward max_pool3d_with_indices_backward mean
+        reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+        replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward scatter_add
+        scatter_reduce sum trace unfold_backward upsample_nearest1d_backward upsample_nearest2d_backward
+        upsample_nearest3d_backward
     """,
     Kind.PRODUCT: "bmm convolution convolution_backward dot mm mv",
     Kind.CHAIN: "cumprod logcumsumexp prod",
@@ -71,9 +76,10 @@ KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 # The ops whose gradient can jump, at a tie or a kink.
 KINKED = frozenset(
     """
-    _prelu_kernel abs abs_ amax amin aminmax celu clamp clamp_ clamp_max clamp_max_ clamp_min clamp_min_
-    cummax cummin elu fmax fmin ge gt hardsigmoid hardswish hardtanh hardtanh_ kthvalue le leaky_relu
-    leaky_relu_ linalg_vector_norm lt max max_pool2d_with_indices maximum median min minimum relu relu_
-    scatter_reduce sgn sign softshrink sort topk
+    _prelu_kernel abs abs_ amax amin aminmax celu clamp clamp_ clamp_max clamp_max_
+    clamp_min clamp_min_ cummax cummin elu fmax fmin ge gt hardsigmoid hardswish hardtanh hardtanh_
+    kthvalue le leaky_relu leaky_relu_ linalg_vector_norm lt max max_pool2d_with_indices
+    max_pool3d_with_indices maximum median min minimum relu relu_ scatter_reduce sgn sign softshrink sort
+    topk
     """.split()  # noqa: SIM905 (a list would take a line for each name)
 )

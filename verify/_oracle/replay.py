@@ -31,6 +31,7 @@ class Replay(Lift):
         self.rules = Rules(model, Noise(samples, seed, device), self.shadows)
         self.recovery = Recovery(self.shadows)
         self.gates: set[str] = set()
+        self._followed: set[OpOverload] = set()  # the ops whose decompositions are running
 
     def deviations(self, tensors: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
         """Each tensor's samples, minus its exact value."""
@@ -69,8 +70,13 @@ class Replay(Lift):
                 return out
             if kind not in (Kind.STEP, Kind.EQUAL):  # integers are computed exactly, from noisy values
                 kind = Kind.SELECT if torch.Tag.pointwise in func.tags else Kind.MOVE
-        if kind is None and (decompose := decomposition(func)) is not None:
-            self._follow(decompose, args, kwargs, results)
+        # torch decomposes some special functions into a primitive that calls them again.
+        if kind is None and func not in self._followed and (decompose := decomposition(func)) is not None:
+            self._followed.add(func)
+            try:
+                self._follow(decompose, args, kwargs, results)
+            finally:
+                self._followed.remove(func)
             return out
         if kind is None and torch.Tag.pointwise not in func.tags:
             raise OracleError(
@@ -104,7 +110,10 @@ class Replay(Lift):
         kwargs: dict[str, Any],
         results: list[torch.Tensor],
     ) -> None:
-        """Give the op's own results the noise of its decomposition, whose strides may differ."""
+        """Give the op's own results the noise of its decomposition, whose strides may differ.
+
+        So may its values, in a corner of the op's definition. That is no noise, and gives no tolerance.
+        """
         with self:
             parts = tensors_in(decompose(*args, **kwargs))
         for tensor, part in zip(results, parts, strict=False):
@@ -112,7 +121,9 @@ class Replay(Lift):
             own.narrow, own.depth, own.is_softmax = followed.narrow, followed.depth, followed.is_softmax
             if self.shadows.is_noisy(part) and part.numel() == tensor.numel():
                 samples = self.shadows.read(part).reshape(self.shadows.count, *tensor.shape)
-                self.shadows.attach(tensor, samples.to(tensor.dtype, copy=True))
+                if tensor.is_floating_point():
+                    samples = samples + (tensor - part.reshape(tensor.shape)).nan_to_num_(0, 0, 0)
+                self.shadows.attach(tensor, samples.to(tensor.dtype, copy=not tensor.is_floating_point()))
 
     def _mutate(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """An in-place op, or one with `out=`, is its functional form and a copy."""

@@ -15,6 +15,7 @@ WIDER = {
     torch.float32: torch.float64,
     torch.complex64: torch.complex128,
 }
+_CASTS: dict[Any, torch.dtype] = {torch.Tensor.half: torch.float16, torch.Tensor.bfloat16: torch.bfloat16}
 _WITH_INDICES: dict[Any, tuple[Any, Any]] = {
     torch.max: (torch.amax, torch.return_types.max),
     torch.Tensor.max: (torch.amax, torch.return_types.max),
@@ -49,11 +50,21 @@ class Rewrite(TorchFunctionMode):
                 "Write it with torch ops."
             )
         out = func(*args, **kwargs)
+        if (narrow := _narrowed_to(func, args, kwargs)) and out.requires_grad:
+            out.register_hook(lambda gradient: gradient.to(narrow))  # a gradient has its tensor's dtype
         if isinstance(out, tuple) and func in _WITH_INDICES and out[0].requires_grad:
             # Spread the gradient over ties, so that it marks every element which may rightly have it.
             spread, result = _WITH_INDICES[func]
             return result((spread(*args, **kwargs), out[1]))
         return out
+
+
+def _narrowed_to(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.dtype | None:
+    """The dtype of a cast to 16 bits."""
+    if func in (torch.Tensor.to, torch.Tensor.type):
+        given = (*args[1:], *kwargs.values())
+        return next((dtype for dtype in _CASTS.values() if any(arg is dtype for arg in given)), None)
+    return _CASTS.get(func)
 
 
 def _with_real_contractions(equation: str, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -21,6 +21,7 @@ from kverify._oracle.fusion import fused_round
 _FLOAT64_BITS = 52
 _POOL = 2**22
 _TO_LAST_BITS = 20  # a shift
+_PLAIN = slice(8, None, 16)  # samples: none of the few that acquit at once
 _NEGLIGIBLE = 1e-305  # flushed to zero: an error in the bits of a subnormal could borrow from its sign
 
 
@@ -60,6 +61,16 @@ def flush(samples: torch.Tensor) -> torch.Tensor:
     if not samples.is_complex():
         torch.hardshrink(samples[1::4], _FLUSHED, out=samples[1::4])
     return samples
+
+
+def round_plainly(rounded: torch.Tensor, samples: torch.Tensor, dtype: torch.dtype) -> None:
+    """Replaces a few of `rounded` by a real cast of their `samples`.
+
+    A 16-bit number times the one just below 1 always rounds toward zero. The random constant hides that.
+    """
+    if len(few := rounded[_PLAIN]) and not few.is_complex():
+        cast = samples.expand_as(rounded)[_PLAIN].to(dtype)
+        few.copy_(torch.where(cast.isfinite(), cast, few))
 
 
 @functools.cache

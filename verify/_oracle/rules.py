@@ -12,7 +12,16 @@ from kverify._oracle.deltas import Deltas
 from kverify._oracle.kinds import Kind
 from kverify._oracle.model import Model
 from kverify._oracle.operands import Operands
-from kverify._oracle.rounding import APPROXIMATE, FP32_EPS, SINGLE, STEP_GAIN, Format, Noise, flush
+from kverify._oracle.rounding import (
+    APPROXIMATE,
+    FP32_EPS,
+    SINGLE,
+    STEP_GAIN,
+    Format,
+    Noise,
+    flush,
+    round_plainly,
+)
 from kverify._oracle.shadows import Shadows
 from kverify._sweep.limits import tensors_in
 
@@ -58,7 +67,10 @@ class Rules:
     def _round(self, op: Op, samples: torch.Tensor, at_least: Format = SINGLE) -> torch.Tensor:
         """Round a result. What comes from constants and fp32 tensors alone stays in fp32 at every level."""
         inner = self.model.inner if op.narrow else SINGLE
-        return self.noise.round(samples, inner if inner.bits < at_least.bits else at_least)
+        rounded = self.noise.round(samples, inner if inner.bits < at_least.bits else at_least)
+        if op.narrow and self.model.constants is not None:
+            round_plainly(rounded, samples, self.model.constants)
+        return rounded
 
     def _shake(self, tensor: torch.Tensor) -> torch.Tensor:
         """A kernel may hold any operand rescaled, as in `exp2(x * log2(e))`, and so rounded in fp32."""
@@ -75,8 +87,12 @@ class Rules:
         return self.noise.either(scalar, rounded)
 
     def _magnified(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Whole numbers come from a step already, as in `x.floor().long()`, and stay as they are."""
         samples = self.shadows.read(tensor)
-        return tensor + STEP_GAIN * (samples - tensor).nan_to_num(0, 0, 0) if len(samples) > 1 else samples
+        if len(samples) == 1 or not samples.is_floating_point():
+            return samples
+        magnified = tensor + STEP_GAIN * (samples - tensor).nan_to_num_(0, 0, 0)
+        return torch.where(samples.frac() == 0, samples, magnified)
 
     def _mirrored(self, tensor: torch.Tensor) -> torch.Tensor:
         """With the opposite errors, for a sample that has left a function's domain.
@@ -103,6 +119,8 @@ class Rules:
     def _cast(self, op: Op) -> torch.Tensor | None:
         source, result = op.args[0], op.results[0]
         if op.asked in (torch.float16, torch.bfloat16):  # the reference allows this rounding at every level
+            if self.backward and not op.noisy and torch.equal(source.to(op.asked).double(), source):
+                return None  # an upstream gradient that has this dtype already
             return self.noise.round(self.shadows.read(source).double(), Format.of(op.asked))
         if not op.noisy:
             return None

@@ -16,6 +16,8 @@ _RANDOM = FP32_EPS / 4
 # Where the steps all err the same way, the error grows with n. Tensor cores round each step toward zero.
 _ONE_WAY = FP32_EPS / 32
 _MANY = 32  # terms, below which that makes no difference
+# Each sum also drifts by the last bits of its own terms, so that a ratio of sums keeps the error.
+_APART = 1.5  # times the shared drift
 # Spacings that a running sum may have, in eps of the whole sum. A value may by chance lie near all of the
 # first three. Among many sums, its neighbours make up for that.
 _GRIDS = (0.57, 0.71, 0.93, 0.53, 0.63, 0.79, 0.86, 0.99)
@@ -70,17 +72,39 @@ def sum_spread(func: OpOverload, args: list[Any], kwargs: dict[str, Any], total:
     name, total = func.overloadpacket.__name__, _finite(total)
     squares = _finite(_with(torch.square, func, args, **kwargs)).abs()
     count: Any
+    own: Any = 0
     if name in ("sum", "mean"):
         count = max(args[0].numel() // total.numel(), 1)
         terms = count if name == "mean" else 1
         squares = squares / terms
         axes = args[1] if len(args) > 1 else None
         shared = _drift(args[0], axes, count).reshape(total.shape) / terms if count >= _MANY else None
+        own = 0 if shared is None else (_APART * shared).square()
+    elif pool := _pool_of(name, args):
+        window, count = pool
+        squares, shared = squares / window, _ONE_WAY * count * total
     else:
         count = _with(torch.ones_like, func, args, **kwargs).abs().clamp(min=1)
         shared = _ONE_WAY * count * total
     whole = total * total
-    return Spread(_RANDOM * (count * (squares + whole)).sqrt(), shared, 2 * whole <= squares)
+    return Spread((_RANDOM**2 * count * (squares + whole) + own).sqrt(), shared, 2 * whole <= squares)
+
+
+def _pool_of(name: str, args: list[Any]) -> tuple[int, int] | None:
+    """The elements in an average's window, and the terms of each result. Pooling ones would show neither."""
+    if name in ("_adaptive_avg_pool2d", "_adaptive_avg_pool3d"):
+        sizes = zip(reversed(args[0].shape), reversed(args[1]), strict=False)
+        window = math.prod(-(-old // new) for old, new in sizes)
+        return window, window
+    if not name.startswith("avg_pool"):
+        return None
+    axes, is_backward = 2 if "2d" in name else 3, name.endswith("backward")
+    sides = args[1 + is_backward]
+    window = int(math.prod(sides) ** (axes / len(sides)))  # one side may stand for all
+    if not is_backward:
+        return window, window
+    strides = args[3] or sides
+    return window, math.ceil(window / math.prod(strides) ** (axes / len(strides)))
 
 
 def _drift(terms: torch.Tensor, axes: Any, count: int) -> torch.Tensor:
