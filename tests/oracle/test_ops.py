@@ -85,9 +85,12 @@ def test_a_floor_that_becomes_an_index_flips_by_one():
     assert not kv.compare(lambda x: x.long() - 2, lookup, (x,)).passed
 
 
-def test_an_average_may_add_its_window_serially():
+@pytest.mark.parametrize(
+    ("rows", "shape"), [(1, (8, 8, 40, 65)), (5, (16, 16, 5, 1024))], ids=["equal", "runs"]
+)
+def test_an_average_may_add_its_window_serially(rows, shape):
     op = partial(F.adaptive_avg_pool2d, output_size=(2, 3))
-    x = torch.randn(8, 8, 1, 1).expand(8, 8, 40, 65)
+    x = torch.randn(*shape[:2], rows, 1).expand(shape)
     kv.assert_matches(op, op, (x,))
     assert not kv.compare(scaled(op, 1.0002), op, (x,)).passed
 

@@ -76,10 +76,9 @@ KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 # The ops whose gradient can jump, at a tie or a kink.
 KINKED = frozenset(
     """
-    _prelu_kernel abs abs_ amax amin aminmax celu clamp clamp_ clamp_max clamp_max_
-    clamp_min clamp_min_ cummax cummin elu fmax fmin ge gt hardsigmoid hardswish hardtanh hardtanh_
-    kthvalue le leaky_relu leaky_relu_ linalg_vector_norm lt max max_pool2d_with_indices
-    max_pool3d_with_indices maximum median min minimum relu relu_ scatter_reduce sgn sign softshrink sort
-    topk
+    _prelu_kernel abs abs_ amax amin aminmax celu clamp clamp_ clamp_max clamp_max_ clamp_min clamp_min_
+    cummax cummin elu fmax fmin ge gt hardsigmoid hardswish hardtanh hardtanh_ kthvalue le leaky_relu
+    leaky_relu_ linalg_vector_norm lt max max_pool2d_with_indices max_pool3d_with_indices maximum median min
+    minimum relu relu_ scatter_reduce sgn sign softshrink sort topk
     """.split()  # noqa: SIM905 (a list would take a line for each name)
 )

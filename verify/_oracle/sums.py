@@ -83,6 +83,9 @@ def sum_spread(func: OpOverload, args: list[Any], kwargs: dict[str, Any], total:
     elif pool := _pool_of(name, args):
         window, count = pool
         squares, shared = squares / window, _ONE_WAY * count * total
+        # Runs of equal terms drift even where they cancel each other.
+        repeats = (args[0].diff() == 0).sum() / args[0].numel()
+        own = (_ONE_WAY * count * repeats * _finite(_with(torch.abs, func, args, **kwargs))).square()
     else:
         count = _with(torch.ones_like, func, args, **kwargs).abs().clamp(min=1)
         shared = _ONE_WAY * count * total
