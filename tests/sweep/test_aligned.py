@@ -52,3 +52,10 @@ def test_each_option_meets_a_pattern_in_all_inputs_at_a_telling_size(sweep, patt
     telling = [c for c in sweep[1] if c.values == dict.fromkeys("qkv", pattern) and min(c.sizes.values()) > 1]
 
     assert {case.options.get("flag") for case in telling} == {None, 1}
+
+
+def test_each_option_meets_products_past_a_finite_mask_that_fp32_still_resolves(sweep):
+    values = {"q": "huge", "k": "large", "v": "huge"}
+    telling = [case for case in sweep[1] if case.values == values and min(case.sizes.values()) > 1]
+
+    assert {case.options.get("flag") for case in telling} == {None, 1}

@@ -11,7 +11,9 @@ from kverify._sweep.layouts import FAR
 from kverify._sweep.space import VALUES, Space
 from kverify._sweep.values import NORMAL
 
-_EXTREMES = ("huge", "tiny", "opposed")
+# The arguments take the patterns of each in turn. Products of the last pair are far past a finite mask, such
+# as -1e4. Those of two huge ones are too, but there fp32's rounding leaves a softmax's result unknown.
+_EXTREMES = (("huge",), ("tiny",), ("opposed",), ("huge", "large"))
 _MOST_CHOICES = 4
 _WARM_UP = 12  # calls at one shape, after which a wrapper may take another path
 
@@ -82,8 +84,9 @@ def _dullness(case: Case) -> tuple[int, ...]:
 
 def _options_at_the_extremes(space: Space, usual: Case) -> Iterator[Case]:
     """A pair of an option and a pattern may have been met in one tensor alone, or at a size of 1."""
-    for pattern in (pattern for pattern in _EXTREMES if pattern in space.factors[VALUES]):
-        values = {name: chosen for name, chosen in space.values(pattern).items() if chosen != NORMAL}
+    for patterns in (each for each in _EXTREMES if set(each) <= set(space.factors[VALUES])):
+        given = zip(space.patterns, itertools.cycle(map(space.values, patterns)))
+        values = {name: each[name] for name, each in given if each[name] != NORMAL}
         for turn in range(min(max(space.listed.values(), default=0), _MOST_CHOICES)):
             options = {name: choice for name, choice in space.choices(turn).items() if choice}
             yield replace(usual, values=values, options=options)
