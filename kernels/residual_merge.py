@@ -34,9 +34,10 @@ def _forward(
     )
     x = load_tile(partial_ptr, width, rows, cols, n_rows, width)
     logit = (tl.sum(x * load_row(query_ptr, cols, width), 1) * rms_of(x, width, eps))[:, None]
-    share = tl.sigmoid(logit - load_column(lse_ptr, rows, n_rows))
+    lead = logit - load_column(lse_ptr, rows, n_rows)
     out = load_tile(out_ptr, width, rows, cols, n_rows, width)
-    store_tile(merged_ptr, out + share * (x - out), width, rows, cols, n_rows, width)
+    # Not `out + share * (x - out)`, which loses the bits of an x that wins and is far smaller.
+    store_tile(merged_ptr, tl.sigmoid(lead) * x + tl.sigmoid(-lead) * out, width, rows, cols, n_rows, width)
 
 
 @triton.jit(do_not_specialize=["n_rows"])

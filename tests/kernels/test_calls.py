@@ -126,3 +126,10 @@ def test_attention_runs_in_tritons_own_interpreter_where_a_loop_counts_in_python
     settings = {**os.environ, "TRITON_INTERPRET": "1"}
     done = subprocess.run([sys.executable, "-c", UNDER_TRITON_INTERPRET], env=settings, capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_phase_2_keeps_a_winner_that_is_far_smaller():
+    partial = torch.full((1, 1, 4), 1e-3)
+    with kv.interpret():
+        merged = kernels.attn_res_phase2(partial, ones(4) * 100, ones(1, 1, 4) * 1e5, ones(1, 1))
+    assert torch.equal(merged, partial)
