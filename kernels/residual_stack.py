@@ -148,8 +148,12 @@ def _torch_phase1(
 def _torch_phase2(
     partial: torch.Tensor, query: torch.Tensor, out: torch.Tensor, lse: torch.Tensor, eps: float
 ) -> torch.Tensor:
-    wide = partial.float()
-    return torch.lerp(out.float(), wide, torch.sigmoid(_logits(wide, query.float(), eps) - lse)).to(out.dtype)
+    """From the winner toward the loser: a share near 1 would lose the bits of the rest."""
+    new, old = partial.float(), out.float()
+    lead = _logits(new, query.float(), eps) - lse
+    wins = lead > 0
+    share = torch.sigmoid(torch.where(wins, -lead, lead))
+    return torch.lerp(torch.where(wins, new, old), torch.where(wins, old, new), share).to(out.dtype)
 
 
 @functools.cache
