@@ -68,6 +68,7 @@ def costs(part: Expected) -> list[float]:
 
     def replayed() -> None:
         expected = exact()
+        expected.one_of = part.one_of
         for name, values in (expected.outputs | expected.gradients).items():
             if values is not None and values.is_floating_point():
                 model = model_for(pair.settings, inputs.case.dtype, pair.settings.level(name))
