@@ -32,9 +32,12 @@ class _Block:
     phase2: Callable[..., torch.Tensor] = attn_res_phase2
 
     def __call__(self, queries: torch.Tensor, *finished: torch.Tensor) -> torch.Tensor:
+        return self.after(torch.stack(finished), queries)
+
+    def after(self, finished: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
         """Its own source. The last block has one query more than layers, and returns that mix."""
         own = queries[self.span]
-        mixes, lses = (each.unbind() for each in self.phase1(torch.stack(finished), own, self.eps))
+        mixes, lses = (each.unbind() for each in self.phase1(finished, own, self.eps))
         mixed, partial = mixes[0], None
         for i, layer in enumerate(self.layers, 1):
             partial = layer(mixed) if partial is None else partial + layer(mixed)
@@ -93,28 +96,34 @@ class _Recomputed(torch.autograd.Function):
     def forward(
         ctx: Any, blocks: list[_Block], x: torch.Tensor, queries: torch.Tensor, *weights: torch.Tensor
     ) -> torch.Tensor:
-        *sources, out = _sources(x, queries, blocks)
-        ctx.save_for_backward(queries, *sources)
+        sources = x.new_empty(len(blocks), *x.shape)  # in one tensor, so that no block has to stack them
+        sources[0] = x
+        for count, block in enumerate(blocks[:-1], 1):
+            sources[count] = block.after(sources[:count], queries)
+        ctx.save_for_backward(queries, sources)
         ctx.blocks, ctx.weights = blocks, weights
-        return out
+        return blocks[-1].after(sources, queries)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         """From the last block to the first, so that a source's gradient is whole before its block runs."""
-        queries, *sources = (each.detach().requires_grad_() for each in ctx.saved_tensors)
+        queries, sources = ctx.saved_tensors
+        queries, dsources = queries.detach().requires_grad_(), None
         totals: dict[torch.Tensor, torch.Tensor] = {}
         for count, block in reversed(list(enumerate(ctx.blocks, 1))):
-            inputs = [queries, *sources[:count], *_trained(block.layers)]
+            finished, leaves = sources[:count].detach().requires_grad_(), [queries, *_trained(block.layers)]
             with torch.enable_grad():
-                result = block(queries, *sources[:count])
-            upstream = grad if count == len(sources) else totals.pop(sources[count]).to(result.dtype)
-            for leaf, part in zip(
-                inputs, torch.autograd.grad(result, inputs, upstream, allow_unused=True), strict=True
-            ):
+                result = block.after(finished, queries)
+            upstream = grad if dsources is None else dsources[count].to(result.dtype)
+            own, *parts = torch.autograd.grad(result, [finished, *leaves], upstream, allow_unused=True)
+            dsources = own.float() if dsources is None else dsources[:count].add_(own)
+            for leaf, part in zip(leaves, parts, strict=True):
                 if part is not None:
                     totals[leaf] = totals[leaf] + part if leaf in totals else part.float()
-        return None, *map(totals.get, (sources[0], queries, *ctx.weights))
+            del result, upstream, own  # before the next block's activations
+        assert dsources is not None, "there is a block for the last query"
+        return None, dsources[0].to(sources.dtype, copy=True), *map(totals.get, (queries, *ctx.weights))
 
 
 @_implements_the_stack
