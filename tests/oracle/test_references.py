@@ -288,6 +288,21 @@ def test_the_replays_of_a_softmax_of_huge_logits_stay_finite_in_fp16():
     assert mode.deviations({"out": weights})["out"].isfinite().double().mean() > 0.99
 
 
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_room_that_huge_logits_give_a_backward_pass_hides_no_fault_in_the_forward_one(dtype, grad):
+    def attention(fill):
+        future = torch.ones(12, 12, dtype=torch.bool).triu(1)
+        return lambda q, k, v: (q @ k.mT / 4).masked_fill(future, fill).softmax(-1) @ v
+
+    q, k, v = torch.randn(3, 8, 12, 16)
+    inputs = [x.to(dtype).requires_grad_(grad) for x in (10_000 * q, 30 * k, v)]
+    reference = attention(-torch.inf)
+    kv.assert_matches(in_fp32(reference), reference, inputs)
+    with pytest.raises(AssertionError, match="out is wrong"):
+        kv.assert_matches(in_fp32(attention(-1e4)), reference, inputs)
+
+
 def test_a_flushed_exponential_may_meet_large_factors():
     def reference(x, w):
         return x.exp() * w * w

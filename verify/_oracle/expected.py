@@ -162,34 +162,46 @@ class Expected(Expectation):
             affordable = PASS_BYTES[self.device.type] // self.footprint - 1
         return max(affordable // 2 * 2, 2)
 
-    def _replay(self, model: Model, first: int, samples: int) -> tuple[dict[str, torch.Tensor], set[str]]:
-        """The deviations of every tensor, and the names of those that could overflow."""
-        swept = self.inputs.case.dtype
-        mode = Replay(model, samples, self.inputs.case.seed % 2**50 * 1024 + first, self.device)
+    def _begin(self, model: Model, first: int, samples: int, for_gradients: bool) -> tuple[Replay, Run]:
+        mode = Replay(
+            model, samples, self.inputs.case.seed % 2**50 * 1024 + first, self.device, for_gradients
+        )
         run = Run(self.pair, self.inputs, mode, self._saves_copies)
         # A gate's gradient takes noise from the others', which a kernel computes whether asked to or not.
         frozen = [name for name in self.inputs.case.frozen if name in self.inputs.differentiable]
         run.wanted += [name for name in frozen if name in run.sources and self.upstream]
-        upstream = self._lifted_upstream()
         for name, source in run.sources.items():
             shadow, given = mode.shadows.own(source), self.inputs.tensors[name].values
-            shadow.narrow = given.is_floating_point() and given.itemsize <= swept.itemsize
+            shadow.narrow = given.is_floating_point() and given.itemsize <= self.inputs.case.dtype.itemsize
             shadow.argument = name
-        for gradient in upstream.values():
-            mode.shadows.own(gradient).narrow = True
+        return mode, run
 
+    def _replay(self, model: Model, first: int, samples: int) -> tuple[dict[str, torch.Tensor], set[str]]:
+        """The deviations of every tensor, and the names of those that could overflow."""
+        mode, run = self._begin(model, first, samples, for_gradients=bool(self.upstream))
         found = mode.deviations(run.forward())
         overflowed = set(found) if mode.rules.operands.overflowed else set()
+        gradients = self._replay_backward(mode, run)
+        overflowed |= set(gradients) if mode.rules.operands.overflowed else set()
+        if mode.rules.logarithms.blurs_outputs:
+            mode, run = self._begin(model, first, samples, for_gradients=False)
+            found = mode.deviations(run.forward())
+        return found | gradients, overflowed
+
+    def _replay_backward(self, mode: Replay, run: Run) -> dict[str, torch.Tensor]:
         mode.recovery.apply()
         for name, output in run.outputs.items():
-            mode.round_stored(output.detach(), self.pair.settings.output(name).dtype or swept)
-
+            mode.round_stored(
+                output.detach(), self.pair.settings.output(name).dtype or self.inputs.case.dtype
+            )
+        upstream = self._lifted_upstream()
+        for gradient in upstream.values():
+            mode.shadows.own(gradient).narrow = True
         mode.rules.backward = True
         gradients = mode.deviations(run.backward(upstream))
-        overflowed |= set(gradients) if mode.rules.operands.overflowed else set()
         by_argument = {name.removeprefix("grad."): deviation for name, deviation in gradients.items()}
         for gate in sorted(mode.gates & by_argument.keys()):
             gradients[f"grad.{gate}"] = by_argument[gate] + cancellation(
                 gate, run.sources, by_argument, mode.rules.noise
             )
-        return found | gradients, overflowed
+        return gradients

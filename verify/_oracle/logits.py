@@ -8,6 +8,7 @@ from kverify._oracle.rounding import FP32_EPS, SINGLE, STEP_GAIN, Noise
 from kverify._oracle.shadows import Shadows
 
 _STEEP = 0.5  # past this much noise in its logits, a softmax or a sigmoid is a step
+_BLURRED = 2.0**-7  # a relative error in a sum, from which the outputs get a replay of their own
 
 
 def tip(samples: torch.Tensor, exact: torch.Tensor, from_above: bool) -> torch.Tensor:
@@ -27,14 +28,33 @@ def unsaturate(samples: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
         samples *= x.double().frac().nan_to_num_(0).mul_(y.abs() == 1).mul_(2.0**-40).add_(1)
 
 
-def as_logarithm(peak: torch.Tensor, model: Model, noise: Noise, shadows: Shadows) -> torch.Tensor:
-    """The factor by which the sum of exp(x - peak) is off, if a kernel holds it as peak + log(sum).
+class Logarithms:
+    """A kernel may hold the sum of exp(x - peak) as peak + log(sum), which fp32 rounds.
 
-    fp32 rounds that logarithm, and the x that it later meets is computed afresh. Only fp32's part of
-    the noise differs then. An x that is small by cancellation has as much of that as the large ones.
+    Its backward pass computes x afresh, and meets that logarithm with it. That error would also cover any
+    fault in the results of the forward pass, so a replay for those alone leaves it out.
     """
-    ulp = peak.abs().nan_to_num(0, 0, 0) * FP32_EPS
-    afresh = (shadows.read(peak) - peak).nan_to_num(0, 0, 0).roll(1, 0)
-    if model.operand.bits < SINGLE.bits:
-        afresh = afresh.clamp(-8 * ulp.max(), 8 * ulp.max())
-    return (ulp / 2 * noise.normal(peak.shape) + afresh).clamp_(-80, 80).exp_()
+
+    def __init__(self, model: Model, noise: Noise, shadows: Shadows, for_gradients: bool) -> None:
+        self.model, self.noise, self.shadows, self.for_gradients = model, noise, shadows, for_gradients
+        self._worst: torch.Tensor | None = None
+
+    @property
+    def blurs_outputs(self) -> bool:
+        return self._worst is not None and bool(self._worst > _BLURRED)
+
+    def factor(self, peak: torch.Tensor) -> torch.Tensor:
+        """By which each sample of that sum is off."""
+        ulp = peak.abs().nan_to_num(0, 0, 0) * FP32_EPS
+        error = ulp / 2 * self.noise.normal(peak.shape)
+        if self.for_gradients:
+            error += self._afresh(peak, ulp)
+            worst = error.abs().max()
+            self._worst = worst if self._worst is None else worst.maximum(self._worst)
+        return error.clamp_(-80, 80).exp_()
+
+    def _afresh(self, peak: torch.Tensor, ulp: torch.Tensor) -> torch.Tensor:
+        """Only fp32's part of the noise differs. An x that is small by cancellation has as much as any."""
+        error = (self.shadows.read(peak) - peak).nan_to_num(0, 0, 0).roll(1, 0)
+        is_coarse = self.model.operand.bits < SINGLE.bits
+        return error.clamp(-8 * ulp.max(), 8 * ulp.max()) if is_coarse else error

@@ -25,10 +25,12 @@ aten = torch.ops.aten
 class Replay(Lift):
     """The reference itself sees exact values, so its control flow is that of the exact run."""
 
-    def __init__(self, model: Model, samples: int, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, model: Model, samples: int, seed: int, device: torch.device, for_gradients: bool = True
+    ) -> None:
         super().__init__(device)
         self.shadows = Shadows(samples)
-        self.rules = Rules(model, Noise(samples, seed, device), self.shadows)
+        self.rules = Rules(model, Noise(samples, seed, device), self.shadows, for_gradients)
         self.recovery = Recovery(self.shadows)
         self.gates: set[str] = set()
         self._followed: set[OpOverload] = set()  # the ops whose decompositions are running

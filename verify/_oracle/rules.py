@@ -34,12 +34,13 @@ _ROUTE = 8  # roundings in a row, over which a kernel's backward pass may part f
 
 
 class Rules:
-    def __init__(self, model: Model, noise: Noise, shadows: Shadows) -> None:
+    def __init__(self, model: Model, noise: Noise, shadows: Shadows, for_gradients: bool) -> None:
         self.model, self.noise, self.shadows = model, noise, shadows
         self.backward = False
         self.batch = Batch(shadows, noise.device)
         self.operands = Operands(model, noise, shadows)
         self.deltas = Deltas(model, noise, shadows)
+        self.logarithms = logits.Logarithms(model, noise, shadows, for_gradients)
         self._rules: dict[Kind, Callable[[Op], Samples]] = {
             Kind.SELECT: self._select,
             Kind.MOVE: self._move,
@@ -210,8 +211,7 @@ class Rules:
         samples = self._round(op, samples)  # first: a sum that is held as a logarithm does not underflow
         peak = self.shadows.of(op.args[0]).peak if op.name == "sum" else None
         if peak is not None and peak.squeeze().shape == exact.squeeze().shape:
-            factor = logits.as_logarithm(peak, self.model, self.noise, self.shadows)
-            samples = samples * factor.reshape(len(samples), *exact.shape)
+            samples = samples * self.logarithms.factor(peak).reshape(len(samples), *exact.shape)
         return [samples]
 
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
