@@ -34,15 +34,20 @@ class _Block:
     def __call__(self, queries: torch.Tensor, *finished: torch.Tensor) -> torch.Tensor:
         return self.after(torch.stack(finished), queries)
 
-    def after(self, finished: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
-        """Its own source. The last block has one query more than layers, and returns that mix."""
+    def after(
+        self, finished: torch.Tensor, queries: torch.Tensor, place: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Its own source. The last block has one query more than layers, and returns that mix.
+
+        Without autograd, the last sum can go straight into a given `place`.
+        """
         own = queries[self.span]
         mixes, lses = (each.unbind() for each in self.phase1(finished, own, self.eps))
         mixed, partial = mixes[0], None
         for i, layer in enumerate(self.layers, 1):
-            partial = layer(mixed) if partial is None else partial + layer(mixed)
             if i == len(own):
-                return partial
+                return layer(mixed) if partial is None else torch.add(partial, layer(mixed), out=place)
+            partial = layer(mixed) if partial is None else partial + layer(mixed)
             mixed = self.phase2(partial, own[i], mixes[i], lses[i], self.eps)
         return mixed
 
@@ -99,7 +104,8 @@ class _Recomputed(torch.autograd.Function):
         sources = x.new_empty(len(blocks), *x.shape)  # in one tensor, so that no block has to stack them
         sources[0] = x
         for count, block in enumerate(blocks[:-1], 1):
-            sources[count] = block.after(sources[:count], queries)
+            place = sources[count]
+            place.copy_(block.after(sources[:count], queries, place))  # free, where it is already there
         ctx.save_for_backward(queries, sources)
         ctx.blocks, ctx.weights = blocks, weights
         return blocks[-1].after(sources, queries)
