@@ -9,7 +9,8 @@ from torch._ops import OpOverload
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kverify._oracle.rewrites import WIDER, Rewrite
-from kverify._sweep.limits import Meter, Metered
+from kverify._sweep.limits import SEQUENCES, Meter, Metered
+from kverify._sweep.traits import traits_of
 from kverify.errors import OracleError
 
 aten = torch.ops.aten
@@ -20,14 +21,14 @@ class Lift(Metered):
 
     def __init__(self, device: torch.device, meter: Meter | None = None) -> None:
         super().__init__(meter or Meter())
-        self.device = device
+        self.device, self._on_cpu = device, device.type == "cpu"
         self.ops: set[str] = set()
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        kwargs, traits = dict(kwargs or {}), traits_of(func)
+        if traits.is_random:
             raise OracleError(
                 f"the reference is random: it calls {func.overloadpacket}. Random ops are out of scope. "
                 "Pass the randomness in as an argument, or turn it off."
@@ -37,7 +38,7 @@ class Lift(Metered):
             kwargs["dtype"] = WIDER[asked]
         if func is aten.view.dtype and args[0].is_floating_point():
             raise OracleError("the reference reads a float's bits, which are different ones in float64.")
-        written = int(func._schema.is_mutable and "out" not in kwargs)
+        written = int(traits.is_mutable and "out" not in kwargs)
         args = [*args[:written], *map(self._lift, args[written:])]
         return self.apply(func, args, kwargs, asked)
 
@@ -45,15 +46,16 @@ class Lift(Metered):
         self, func: OpOverload, args: list[Any], kwargs: dict[str, Any], asked: torch.dtype | None
     ) -> Any:
         """Run one lifted op. `asked` is the dtype that the reference wanted of it."""
-        self.ops.add(func.overloadpacket.__name__)
+        self.ops.add(traits_of(func).name)
         return self.meter.run(func, args, kwargs)
 
     def _lift(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            stray = value.device.type != self.device.type and value.ndim > 0
+            is_here = (self._on_cpu and value.is_cpu) or value.device.type == self.device.type
+            stray = not is_here and value.ndim > 0
             if value.dtype in WIDER or stray:
                 return value.to(self.device if stray else value.device, WIDER.get(value.dtype, value.dtype))
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, SEQUENCES):
             return type(value)(map(self._lift, value))
         return value
 

@@ -17,6 +17,7 @@ from kverify._oracle.rounding import Format, Noise
 from kverify._oracle.rules import Rules
 from kverify._oracle.shadows import Shadows
 from kverify._sweep.limits import tensors_in
+from kverify._sweep.traits import traits_of
 from kverify.errors import OracleError
 
 aten = torch.ops.aten
@@ -51,27 +52,28 @@ class Replay(Lift):
     def apply(
         self, func: OpOverload, args: list[Any], kwargs: dict[str, Any], asked: torch.dtype | None
     ) -> Any:
-        name = func.overloadpacket.__name__
-        kind = KINDS.get(name) if func.namespace == "aten" else None
+        traits = traits_of(func)
+        name, kind = traits.name, KINDS.get(traits.name) if traits.is_aten else None
         if kind is None and is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
-        if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
+        if traits.is_view or traits.is_inplace_view or name == "_unsafe_view":
             return func(*args, **kwargs)
         if func is aten.copy_.default:
             return self._copy(args[0], args[1])
-        if func._schema.is_mutable and (name.endswith("_") or "out" in kwargs):
+        if traits.is_mutable and (name.endswith("_") or "out" in kwargs):
             return self._mutate(name, args, kwargs)
         out = func(*args, **kwargs)
         if kind is Kind.CONSTANT:
             return out
         inputs, results = tensors_in([args, list(kwargs.values())]), tensors_in(out)
-        noisy = any(map(self.shadows.is_noisy, inputs))
+        given = list(map(self.shadows.of, inputs))
+        noisy = any(shadow.samples is not None for shadow in given)
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in results):
             if not noisy:
                 return out
             if kind not in (Kind.STEP, Kind.EQUAL):  # integers are computed exactly, from noisy values
-                kind = Kind.SELECT if torch.Tag.pointwise in func.tags else Kind.MOVE
+                kind = Kind.SELECT if traits.is_pointwise else Kind.MOVE
         # torch decomposes some special functions into a primitive that calls them again.
         if kind is None and func not in self._followed and (decompose := decomposition(func)) is not None:
             self._followed.add(func)
@@ -80,23 +82,21 @@ class Replay(Lift):
             finally:
                 self._followed.remove(func)
             return out
-        if kind is None and torch.Tag.pointwise not in func.tags:
+        if kind is None and not traits.is_pointwise:
             raise OracleError(
                 f"the reference calls {func}, whose rounding kverify cannot model. "
                 "Write that step with simpler ops, or set atol and rtol by hand."
             )
-        narrow = any(self.shadows.of(tensor).narrow for tensor in inputs)
+        narrow = any(shadow.narrow for shadow in given)
         argument = gates.follow(name, inputs, self.shadows)
         if name in ("exp", "exp2") and (gate := self.shadows.of(args[0]).argument):
             self.gates.add(gate)
-        depth = max((self.shadows.of(tensor).depth for tensor in inputs), default=0) + self.rules.deepens(
-            kind
-        )
+        depth = max((shadow.depth for shadow in given), default=0) + self.rules.deepens(kind)
         op = Op(func, name, args, kwargs, results, narrow, noisy, asked)
         for tensor, samples in zip(results, self.rules.apply(kind or Kind.FUNCTION, op), strict=True):
             if samples is not None:
                 self.shadows.attach(tensor, samples)
-            if kind in (Kind.MOVE, Kind.SELECT) and any(self.shadows.of(x).is_softmax for x in inputs):
+            if kind in (Kind.MOVE, Kind.SELECT) and any(shadow.is_softmax for shadow in given):
                 self.shadows.own(tensor).is_softmax = True
             if narrow or argument or depth:
                 shadow = self.shadows.own(tensor)

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 
-@dataclass
+@dataclass(slots=True)
 class Shadow:
     samples: torch.Tensor | None = None  # [samples, storage size], or None while every sample is exact
     narrow: bool = False  # whether it comes from a tensor of the swept dtype
@@ -37,7 +37,9 @@ class Shadows:
 
     def own(self, tensor: torch.Tensor) -> Shadow:
         """To read and write."""
-        return self._by_storage.setdefault(tensor.untyped_storage(), Shadow())
+        if (shadow := self.of(tensor)) is _EXACT:
+            shadow = self._by_storage[tensor.untyped_storage()] = Shadow()
+        return shadow
 
     def is_noisy(self, tensor: torch.Tensor) -> bool:
         return self.of(tensor).samples is not None

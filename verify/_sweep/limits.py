@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kverify._sweep.profiles import Budget
+from kverify._sweep.traits import Traits, traits_of
 from kverify.errors import DescriptionError
 
-aten = torch.ops.aten
+SEQUENCES = (list, tuple)  # `list | tuple` would be built anew for each argument of each op
 _OP_OVERHEAD = 500  # what one op costs apart from its elements, in elements
+_MATMULS = ("mm", "bmm", "addmm", "baddbmm")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -32,9 +35,13 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     """The tensors among an op's arguments or results."""
     if isinstance(values, torch.Tensor):
         return [values]
-    if isinstance(values, list | tuple):
-        return [tensor for value in values for tensor in tensors_in(value)]
-    return []
+    found = []
+    for value in values if isinstance(values, SEQUENCES) else ():
+        if isinstance(value, SEQUENCES):
+            found += tensors_in(value)
+        elif isinstance(value, torch.Tensor):
+            found.append(value)
+    return found
 
 
 @cache
@@ -64,12 +71,13 @@ class Meter:
         self._held: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if func.is_view:
+        traits = traits_of(func)
+        if traits.is_view:
             return func(*args, **kwargs)
-        foreseen = _foreseen(func, args)
+        foreseen = _foreseen(traits, args)
         if self.budget is not None and (self.work > self.budget.work or foreseen > self.budget.largest):
             raise OverBudget
-        if not func._schema.is_mutable:
+        if not traits.is_mutable:
             self.admit(8 * foreseen)
         out = func(*args, **kwargs)
         for tensor in tensors_in(out):
@@ -110,14 +118,13 @@ class Metered(TorchDispatchMode):
         return self.meter.run(func, args, kwargs or {})
 
 
-def _foreseen(func: OpOverload, args: Sequence[Any]) -> int:
+def _foreseen(traits: Traits, args: Sequence[Any]) -> int:
     """The size of the result, for the ops that can make one far larger than their arguments."""
-    if func.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
+    if traits.is_aten and traits.name in _MATMULS:
         return int(math.prod(args[-2].shape[:-1]) * args[-1].shape[-1])
-    if torch.Tag.pointwise in func.tags:
-        shapes = [tensor.shape[::-1] for tensor in tensors_in(args)]
-        rank = max(map(len, shapes), default=0)
-        return math.prod(max(shape[axis] for shape in shapes if axis < len(shape)) for axis in range(rank))
-    if args and isinstance(args[0], list | tuple) and all(isinstance(size, int) for size in args[0]):
+    if traits.is_pointwise:
+        shapes = [reversed(tensor.shape) for tensor in tensors_in(args)]
+        return math.prod(map(max, zip_longest(*shapes, fillvalue=0)))
+    if args and isinstance(args[0], SEQUENCES) and all(isinstance(size, int) for size in args[0]):
         return int(math.prod(args[0]))
     return 0
