@@ -1,5 +1,6 @@
 """What the cases of a sweep reach, and that they can be made again."""
 
+import functools
 import itertools
 
 import pytest
@@ -9,7 +10,9 @@ from hypothesis import strategies as st
 
 import kverify as kv
 from kverify._sweep.case import Case, decode, encode
+from kverify._sweep.inputs import build_inputs
 from kverify._sweep.layouts import LAYOUTS, geometry
+from kverify._sweep.placing import LARGE
 from kverify._sweep.values import NAN, PATTERNS
 from kverify.errors import UsageError
 
@@ -144,3 +147,18 @@ def test_a_replay_string_is_one_plain_word_that_gives_its_case_back(case):
 def test_a_wrong_replay_string(text, said):
     with pytest.raises(UsageError, match=said):
         decode(text)
+
+
+@pytest.mark.parametrize(("size", "threads"), [(8, 1), (LARGE + 1, 2)])
+def test_only_large_inputs_are_built_on_several_threads(size, threads, request):
+    seen = []
+
+    def build(D):
+        seen.append(torch.get_num_threads())
+        return torch.ones(D)
+
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    check = kv.check(lambda x: x * 2, lambda x: x * 2, {"x": kv.Tensor("D", build=build)})
+    build_inputs(check._description, Case(torch.float32, {"D": size}))
+    assert (seen[-1], torch.get_num_threads()) == (threads, 2)

@@ -20,6 +20,7 @@ from kverify._sweep.case import Outcome
 from kverify._sweep.limits import Meter, OverBudget, OverMemory, memory_of, too_large
 from kverify._sweep.placing import Inputs, Placed
 from kverify._sweep.profiles import Budget
+from kverify._threads import one_thread
 from kverify._triton import Launches
 from kverify.errors import OracleError
 
@@ -38,17 +39,6 @@ class Verdict:
     observed: Observed | None = None  # unless the case is large
 
 
-@contextmanager
-def _threads_for(inputs: Inputs) -> Iterator[None]:
-    """Threads gain nothing on small tensors, and cost much when other workers want the cores."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(before if inputs.is_large else 1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def run_trial(
     pair: Pair,
     inputs: Inputs,
@@ -57,7 +47,7 @@ def run_trial(
     not_fused: Collection[str] = (),
 ) -> Verdict:
     """The reference runs first, or on values that the kernel never sees, and so cannot change."""
-    with _threads_for(inputs):
+    with one_thread(unless=inputs.is_large):
         inputs = with_choices(pair, inputs, device)
         try:
             with fitting(inputs, device):

@@ -26,6 +26,7 @@ from kverify._sweep.case import Case
 from kverify._sweep.layouts import CONTIGUOUS
 from kverify._sweep.limits import Meter, Metered, OverMemory, memory_of, too_large
 from kverify._sweep.placing import (
+    LARGE,
     Blank,
     Inputs,
     Placed,
@@ -36,6 +37,7 @@ from kverify._sweep.placing import (
     place_tensors,
 )
 from kverify._sweep.profiles import Budget
+from kverify._threads import one_thread
 from kverify._trees import leaves, map_leaves
 from kverify.errors import DescriptionError
 
@@ -71,11 +73,12 @@ def build_inputs(description: Description, case: Case, budget: Budget | None = N
     """Raises `OverBudget` if a module or a built argument takes more than `budget`."""
     builder = _Builder(description, case, budget)
     made = builder.made
-    for name in description.build_order:
-        made[name] = builder.argument(name)
-    arguments = {name: made[name] for name in description.arguments}
-    if description.pair.construction is not None:
-        arguments |= builder.modules(description.pair.construction)
+    with one_thread(unless=sum(map(math.prod, builder.shapes.values())) > LARGE):
+        for name in description.build_order:
+            made[name] = builder.argument(name)
+        arguments = {name: made[name] for name in description.arguments}
+        if description.pair.construction is not None:
+            arguments |= builder.modules(description.pair.construction)
     kept = tuple(name for name in description.differentiable if made[name] is None or _has_floats(made[name]))
     shapes = {name: argument.shape for name, argument in description.arguments.items() if argument.shape}
     ranks = {name: len(builder.shapes[name]) for name in shapes if isinstance(made[name], Placed | Chosen)}

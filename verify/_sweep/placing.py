@@ -18,6 +18,8 @@ from kverify._sweep.case import Case
 from kverify._sweep.layouts import CONTIGUOUS, Geometry, dense_strides, geometry
 from kverify._trees import leaves, map_leaves
 
+LARGE = 2**20  # elements of a case's inputs, past which threads and a GPU are worth their cost
+
 
 def lifted(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy, with floats in float64. It is moved first: torch would widen it on the CPU."""
@@ -62,7 +64,7 @@ class Inputs:
 
     @property
     def is_large(self) -> bool:
-        return sum(placed.values.numel() for placed in self.tensors.values()) > 2**20
+        return sum(placed.values.numel() for placed in self.tensors.values()) > LARGE
 
     @property
     def buffers(self) -> dict[str, Blank]:

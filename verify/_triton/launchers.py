@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from kverify._threads import one_thread
 from kverify._triton.binding import HOPPER, Call, bind
 from kverify._triton.driver import H200
 from kverify._triton.internals import JITFunction
@@ -129,13 +130,8 @@ class CompiledStandIn:
 @contextmanager
 def _plain_torch() -> Iterator[None]:
     """The few torch calls of a launch are hidden from modes, and too small to gain from threads."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            yield
-    finally:
-        torch.set_num_threads(threads)
+    with one_thread(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def _require_launchable(call: Call) -> None:
