@@ -1,5 +1,8 @@
 """What a kernel's wrapper sees inside `interpret()`."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import triton
@@ -112,6 +115,25 @@ def test_a_wrapper_inside_another_kind_of_function(make):
         out = function(torch.ones(2))
     assert out[:2].tolist() == [2, 2]
     assert is_poison(out[2])
+
+
+COMPILED_LATE = """
+import sys, torch, kverify as kv
+
+def is_compiled(x):
+    return x + torch.compiler.is_compiling()
+
+with kv.interpret():
+    from torch import compile
+    print("torch._dynamo" in sys.modules)
+    print(compile(is_compiled, backend="eager")(torch.zeros(())).item())
+print(compile(is_compiled, backend="eager")(torch.zeros(())).item())
+"""
+
+
+def test_torch_compile_is_off_even_if_the_block_is_the_first_to_use_it():
+    done = subprocess.run([sys.executable, "-c", COMPILED_LATE], capture_output=True, text=True)
+    assert done.stdout.split() == ["False", "0.0", "1.0"], done.stderr
 
 
 def test_wrap_triton_outside_an_op():

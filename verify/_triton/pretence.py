@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from types import FrameType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -35,12 +35,34 @@ def pretending(*, redirects: bool) -> Iterator[None]:
     """With `redirects`, what is asked for on "cuda" is made on the CPU."""
     with ExitStack() as stack:
         stack.enter_context(patched(_PATCHES))
-        if "torch._dynamo" in sys.modules:  # else nothing has been through torch.compile
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_uncompiled())
         if redirects:
             stack.enter_context(patched([(torch.autograd, "_engine_run_backward", _redirected_backward)]))
             stack.enter_context(_Redirect())
         yield
+
+
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Turning `torch.compile` off imports it, which takes seconds, so that waits for its first use."""
+    real, waiting = torch.compile, "torch._dynamo" not in sys.modules
+
+    @wraps(real)
+    def compile_(*args: Any, **kwargs: Any) -> Any:
+        nonlocal waiting
+        if waiting:
+            waiting = False
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        return real(*args, **kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(
+            patched([(torch, "compile", compile_)]) if waiting else torch.compiler.set_stance("force_eager")
+        )
+        try:
+            yield
+        finally:
+            waiting = False  # a module may have imported the stand-in
 
 
 def _is_wrapper(frame: FrameType) -> bool:
