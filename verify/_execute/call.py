@@ -9,6 +9,7 @@ import torch
 from kverify._describe.pair import Pair
 from kverify._execute import faults
 from kverify._execute.guards import Guarded, bits, differentiable
+from kverify._execute.recompiles import is_out_of_recompiles
 from kverify._execute.refusals import is_own_raise
 from kverify._execute.streams import had_finished, side_streams
 from kverify._findings import Finding, raised_at
@@ -155,6 +156,8 @@ class Execution:
         except (UnsupportedError, DescriptionError):
             raise
         except (Exception, SystemExit) as error:
+            if is_out_of_recompiles(error):
+                raise
             is_fault = isinstance(error, KernelFault)
             refused = self.observed.launches.count == before and not is_fault and is_own_raise(error)
             if phase == "second backward" and not is_fault:

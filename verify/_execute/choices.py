@@ -1,6 +1,7 @@
 """Asks the kernel for the choices that it makes inside, so that the reference can make the same."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -8,6 +9,7 @@ from kverify._describe.calls import call_by_name
 from kverify._describe.pair import Pair
 from kverify._describe.specs import Chosen
 from kverify._execute.guards import Guarded
+from kverify._execute.recompiles import recompiling
 from kverify._execute.refusals import is_own_raise
 from kverify._sweep.placing import Inputs, place_densely
 from kverify._triton import watch
@@ -20,10 +22,8 @@ def with_choices(pair: Pair, inputs: Inputs, device: str) -> Inputs:
         return inputs
     arguments = dict(inputs.arguments)
     for name, spec in chosen.items():
-        tensors = {leaf: Guarded(placed, device).tensor for leaf, placed in inputs.tensors.items()}
         try:
-            with watch(device, config=inputs.case.config), torch.no_grad():
-                choice = call_by_name(spec.by, inputs.scope(pair.defaults, tensors))
+            choice = recompiling(partial(_ask, spec, pair, inputs, device))
         except Exception as error:
             if not isinstance(error, KernelFault | UnsupportedError) and not is_own_raise(error):
                 raise DescriptionError(f"the function that chooses {name} raised {error!r}.") from error
@@ -37,3 +37,9 @@ def with_choices(pair: Pair, inputs: Inputs, device: str) -> Inputs:
             )
         arguments[name] = place_densely(choice.cpu())
     return replace(inputs, arguments=arguments)
+
+
+def _ask(spec: Chosen, pair: Pair, inputs: Inputs, device: str) -> object:
+    tensors = {leaf: Guarded(placed, device).tensor for leaf, placed in inputs.tensors.items()}
+    with watch(device, config=inputs.case.config), torch.no_grad():
+        return call_by_name(spec.by, inputs.scope(pair.defaults, tensors))

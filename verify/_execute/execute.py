@@ -12,6 +12,7 @@ from kverify._describe.settings import DEFAULT_TARGET
 from kverify._execute import faults
 from kverify._execute.call import Execution, Gradients, Observed, Stopped
 from kverify._execute.guards import Guarded, bits
+from kverify._execute.recompiles import recompiling
 from kverify._sweep.placing import Inputs, Placed
 from kverify._triton import watch
 
@@ -26,6 +27,12 @@ def execute(
     device: str,
 ) -> Observed:
     """`written` names the arguments whose contents afterwards are results."""
+    return recompiling(lambda: _execute(pair, inputs, upstream, written, device))
+
+
+def _execute(
+    pair: Pair, inputs: Inputs, upstream: Mapping[str, Placed], written: Sequence[str], device: str
+) -> Observed:
     case = inputs.case
     # A real GPU compiles every launch by itself, and stands in for the default target.
     compile_for = [

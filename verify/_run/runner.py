@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from kverify._describe.description import Description
+from kverify._execute.recompiles import forget_compiled, notes_on_compiles
 from kverify._names import SAVED
 from kverify._report.results import CheckResult, Problem
 from kverify._run import explain
@@ -57,6 +58,7 @@ class Runner:
     def run(self) -> CheckResult:
         sweep = Sweep(self.space, self, self.dtype, self.options.seed, self.device)
         error, weaknesses, notes, complete = None, [], [], False
+        forget_compiled()
         try:
             self._recall()
             sweep.run()
@@ -73,7 +75,12 @@ class Runner:
         except Exception as raised:
             error = self._error(raised)
         result = self.ledger.result(self._shrunk, weaknesses, error, notes, complete)
-        return replace(result, remembered=self.remembered, declared=self.description.declarations())
+        return replace(
+            result,
+            notes=[*result.notes, *notes_on_compiles()],
+            remembered=self.remembered,
+            declared=self.description.declarations(),
+        )
 
     def replay(self, case: Case) -> CheckResult:
         error = None

@@ -1,0 +1,73 @@
+"""Kernels under torch.compile, in a sweep with more kinds of case than torch recompiles for."""
+
+import pytest
+import torch
+
+import kverify as kv
+
+
+@pytest.fixture(autouse=True)
+def low_limit():
+    with torch._dynamo.config.patch(recompile_limit=2):
+        yield
+    torch.compiler.reset()
+
+
+def compiled(function, backend="eager", **options):
+    """As on a GPU: the CPU runner turns torch.compile off."""
+    inner = torch.compile(function, backend=backend, dynamic=False, **options)
+
+    def kernel(x):
+        with torch.compiler.set_stance("default"):
+            return inner(x)
+
+    return kernel
+
+
+def miscompiling(when):
+    def backend(graph, examples):
+        return lambda x: [out + 1 if when(x) else out for out in graph(x)]
+
+    return backend
+
+
+def run(kernel, dtype="fp32"):
+    check = kv.check(kernel, lambda x: x * 2, {"x": "N"}, grad=False)
+    return check.run(profile="quick", dtype=dtype, seed=0).to_dict()["checks"][0]
+
+
+def mentions_the_limit(result):
+    return any("limit of recompiles" in note for note in result["notes"])
+
+
+def test_an_earlier_check_does_not_use_up_the_limit():
+    kernel = compiled(lambda x: x * 2, miscompiling(lambda x: x.dtype == torch.float16))
+    assert [run(kernel, dtype)["status"] for dtype in ("fp32", "fp16")] == ["passed", "failed"]
+
+
+def test_only_the_check_that_ran_uncompiled_has_a_note():
+    assert mentions_the_limit(run(compiled(lambda x: x * 2)))
+    assert not mentions_the_limit(run(lambda x: x * 2))
+
+
+def test_a_full_graph_is_compiled_for_every_case():
+    sizes = set()
+    result = run(compiled(lambda x: x * 2, miscompiling(lambda x: sizes.add(len(x))), fullgraph=True))
+    assert result["status"] == "passed"
+    assert not mentions_the_limit(result)
+    assert len(sizes) > 2
+    assert sizes == {int(size) for size in result["coverage"]["sizes"]["N"]}
+
+
+def test_a_choice_is_compiled_for_every_case():
+    choose = compiled(lambda x: x > 0, fullgraph=True)
+    args = {"x": "N", "kept": kv.Chosen(choose)}
+    check = kv.check(lambda x: x * (x > 0), lambda x, kept: x * kept, args, grad=False)
+    assert check.run(profile="quick", dtype="fp32", seed=0).to_dict()["checks"][0]["status"] == "passed"
+
+
+def test_one_case_beyond_the_limit_has_no_verdict():
+    double = compiled(lambda x: x * 2, fullgraph=True)
+    result = run(lambda x: torch.cat([double(x.repeat(times)) for times in (1, 2, 3)])[: len(x)])
+    assert result["status"] == "error"
+    assert "recompile_limit" in result["failure"]["message"]
