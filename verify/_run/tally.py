@@ -66,7 +66,8 @@ class Tally:
         notes = [f"warning: {warning}" for warning in list(self.warnings)[:5]]
         if self.without_triton > _FEW * self.compared:
             part = f" in {self.without_triton} of {self.compared} cases"
-            notes.append("the kernel launched no Triton code" + part * (self.without_triton < self.compared))
+            part *= self.without_triton < self.compared
+            notes.append(f"the kernel launched no Triton code of its own{part}")
         notes += [f"refused with: {message}" for message, _ in self.refusals.most_common(1)]
         for name, judged in self.judged.items():
             if judged and (share := statistics.median(j.figures.loose_share for j in judged)) > _MOSTLY_LOOSE:
