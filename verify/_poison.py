@@ -37,6 +37,10 @@ _FACTORIES = {
     torch.ops.aten.new_empty_strided,
 }
 _RESIZES = {torch.ops.aten.resize_, torch.ops.aten.resize_as_}
+_MATMULS = {
+    getattr(torch.ops.aten, name)
+    for name in ["addbmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "bmm", "linear", "matmul", "mm"]
+}
 
 
 def is_poison(tensor: torch.Tensor) -> torch.Tensor:
@@ -65,6 +69,17 @@ def _poison(tensor: torch.Tensor, first_byte: int = 0) -> None:
         bits.fill_(POISON_BITS.get(dtype, 1))
 
 
+def _without_gaps(operand: Any) -> Any:
+    """On a CPU with AMX, torch's 16-bit matmul reads past a row of odd length, and multiplies that by zero.
+
+    The gap between two rows may hold poison, which would turn a right result into NaN.
+    """
+    is_exposed = type(operand) in (torch.Tensor, torch.nn.Parameter) and operand.is_cpu
+    if is_exposed and operand.layout == torch.strided and operand.itemsize == 2:
+        return operand.contiguous()
+    return operand
+
+
 class _PoisonMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -87,6 +102,9 @@ class _PoisonMode(TorchDispatchMode):
             return result
         if packet is not None and func.namespace not in TORCH_NAMESPACES:
             return self._call_custom_op(func, args, kwargs)
+        if packet in _MATMULS:
+            written = int(packet.__name__.endswith("_"))
+            args = (*args[:written], *map(_without_gaps, args[written:]))
         result = func(*args, **kwargs)
         if packet in _FACTORIES and "out" not in kwargs:
             _poison(result)
