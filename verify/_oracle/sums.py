@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from kverify._oracle import repeats
 from kverify._oracle.rounding import FP32_EPS, Noise
 from kverify._sweep.limits import tensors_in
 
@@ -16,6 +17,10 @@ _RANDOM = FP32_EPS / 4
 # Where the steps all err the same way, the error grows with n. Tensor cores round each step toward zero.
 _ONE_WAY = FP32_EPS / 32
 _MANY = 32  # terms, below which that makes no difference
+# Small terms that repeat after large ones can each lose half an eps of the whole sum. That is 6 of these,
+# which the rms test still allows where all results err alike.
+_LATE = FP32_EPS / 12
+_ALONG_AN_AXIS = ("cumsum", "index_add", "scatter_add", "scatter_reduce")
 # Each sum also drifts by the last bits of its own terms, so that a ratio of sums keeps the error.
 _APART = 1.5  # times the shared drift
 # Spacings that a running sum may have, in eps of the whole sum. A value may by chance lie near all of the
@@ -70,27 +75,55 @@ def _finite(x: torch.Tensor) -> torch.Tensor:
 
 def sum_spread(func: OpOverload, args: list[Any], kwargs: dict[str, Any], total: torch.Tensor) -> Spread:
     name, total = func.overloadpacket.__name__, _finite(total)
-    squares = _finite(_with(torch.square, func, args, **kwargs)).abs()
-    count: Any
-    own: Any = 0
+
+    def summed(transform: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        return _finite(_with(transform, func, args, **kwargs)).abs()
+
+    squares = summed(torch.square)
     if name in ("sum", "mean"):
-        count = max(args[0].numel() // total.numel(), 1)
-        terms = count if name == "mean" else 1
-        squares = squares / terms
-        axes = args[1] if len(args) > 1 else None
-        shared = _drift(args[0], axes, count).reshape(total.shape) / terms if count >= _MANY else None
-        own = 0 if shared is None else (_APART * shared).square()
-    elif pool := _pool_of(name, args):
+        return _reduction_spread(name, args, total, squares)
+    ones = summed(torch.ones_like)
+    count: Any = ones.clamp(min=1)
+    own: Any = 0
+    if pool := _pool_of(name, args):
         window, count = pool
-        squares, shared = squares / window, _ONE_WAY * count * total
+        squares = squares / window
         # Runs of equal terms drift even where they cancel each other.
-        repeats = (args[0].diff() == 0).sum() / args[0].numel()
-        own = (_ONE_WAY * count * repeats * _finite(_with(torch.abs, func, args, **kwargs))).square()
-    else:
-        count = _with(torch.ones_like, func, args, **kwargs).abs().clamp(min=1)
-        shared = _ONE_WAY * count * total
+        equal = (args[0].diff() == 0).sum() / args[0].numel()
+        own = (_ONE_WAY * count * equal * summed(torch.abs)).square()
+    axes = [args[1]] if name in _ALONG_AN_AXIS else None
+    share = _finite(summed(lambda x: repeats.repeating(x, axes)) / ones).square_()  # chance makes a few
+    late = _late_drift(share, count, total, squares)
+    shared = torch.hypot(_ONE_WAY * count * total, late).copysign_(total)
+    return _spread(count, total, squares, own + late.square(), shared)
+
+
+def _reduction_spread(name: str, args: list[Any], total: torch.Tensor, squares: torch.Tensor) -> Spread:
+    """Here the terms of each sum are at hand, so their drift is measured."""
+    count = max(args[0].numel() // total.numel(), 1)
+    divisor = count if name == "mean" else 1
+    if count < _MANY:
+        return _spread(count, total, squares / divisor, 0, None)
+    shared = _drift(args[0], args[1] if len(args) > 1 else None, count).reshape(total.shape) / divisor
+    return _spread(count, total, squares / divisor, (_APART * shared).square(), shared)
+
+
+def _spread(
+    count: Any, total: torch.Tensor, squares: torch.Tensor, own: Any, shared: torch.Tensor | None
+) -> Spread:
+    """`own` is the variance of each sum's own drift."""
     whole = total * total
     return Spread((_RANDOM**2 * count * (squares + whole) + own).sqrt(), shared, 2 * whole <= squares)
+
+
+def _late_drift(share: torch.Tensor, count: Any, total: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
+    """What a `share` of repeated terms can lose if they come after larger ones.
+
+    The running sum then has its full size all along. That cannot be where all terms are equal.
+    """
+    whole = total * total
+    unequal = (1 - whole / (squares * count)).clamp_(min=0)
+    return _finite(torch.maximum(whole, squares).sqrt_().mul_(unequal).mul_(share).mul_(_LATE * count))
 
 
 def _pool_of(name: str, args: list[Any]) -> tuple[int, int] | None:
@@ -140,7 +173,10 @@ def product_spreads(func: OpOverload, args: list[Any], totals: list[torch.Tensor
             count = args[0].shape[-1]
         size = total.abs() if total.is_complex() else total
         random = torch.addcmul(squares, size, size).sqrt_().mul_(_RANDOM * math.sqrt(count))
-        spreads.append(
-            Spread(random.add_(squares.sqrt_(), alpha=_ONE_WAY * count), total.mul_(_ONE_WAY * count))
-        )
+        random.add_(squares.sqrt(), alpha=_ONE_WAY * count)
+        shared = total * (_ONE_WAY * count)
+        if count >= _MANY and not total.is_complex():
+            late = _late_drift(repeats.share_of_products(name, args), count, total, squares)
+            random, shared = random.hypot_(late), shared.hypot_(late).copysign_(total)
+        spreads.append(Spread(random, shared))
     return spreads
