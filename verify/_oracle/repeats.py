@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 _NEAR = 0.25  # of a term. Terms that differ by more round either way, even if they are as small as an ulp
+_FEW = 1 / 3  # of a sum's terms. The drift that every long sum is allowed covers those
 
 
 def _like_the_next(x: torch.Tensor, axis: int) -> torch.Tensor:
@@ -23,12 +24,18 @@ def repeating(x: torch.Tensor, axes: Iterable[int] | None = None) -> torch.Tenso
     return found.to(x.dtype)
 
 
-def share_of_products(name: str, args: list[Any]) -> torch.Tensor:
-    """For each result of a matmul, or for all of a convolution. Products repeat where both factors do."""
+def share_of_products(name: str, args: list[Any]) -> torch.Tensor | None:
+    """For each result of a matmul, or for all of a convolution. Products repeat where both factors do.
+
+    It is None for a matmul in which few do. That is the usual case, and its smaller operand shows it.
+    """
     if name.startswith("convolution"):
         shares = [repeating(x).mean() for x in args[: 3 if name.endswith("backward") else 2]]
         return shares[0] * torch.stack(shares[1:]).max()
     a, b = args[:2]
-    rows = _like_the_next(a, -1).sum(-1, keepdim=b.ndim > 1)
-    columns = _like_the_next(b, -2).sum(-2, keepdim=True) if b.ndim > 1 else _like_the_next(b, 0).sum()
-    return rows * (columns.to(a.dtype) / a.shape[-1] ** 2)
+    is_matrix, shares = b.ndim > 1, []
+    for x, axis in sorted([(a, -1), (b, -2 if is_matrix else -1)], key=lambda side: side[0].numel()):
+        shares.append(_like_the_next(x, axis).sum(axis, keepdim=is_matrix).to(x.dtype) / x.shape[axis])
+        if not (shares[-1] > _FEW).any():
+            return None
+    return shares[0] * shares[1]

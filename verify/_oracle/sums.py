@@ -175,8 +175,9 @@ def product_spreads(func: OpOverload, args: list[Any], totals: list[torch.Tensor
         random = torch.addcmul(squares, size, size).sqrt_().mul_(_RANDOM * math.sqrt(count))
         random.add_(squares.sqrt(), alpha=_ONE_WAY * count)
         shared = total * (_ONE_WAY * count)
-        if count >= _MANY and not total.is_complex():
-            late = _late_drift(repeats.share_of_products(name, args), count, total, squares)
+        share = repeats.share_of_products(name, args) if count >= _MANY and not total.is_complex() else None
+        if share is not None:
+            late = _late_drift(share, count, total, squares)
             random, shared = random.hypot_(late), shared.hypot_(late).copysign_(total)
         spreads.append(Spread(random, shared))
     return spreads
