@@ -103,7 +103,7 @@ class _PoisonMode(TorchDispatchMode):
         if packet is not None and func.namespace not in TORCH_NAMESPACES:
             return self._call_custom_op(func, args, kwargs)
         if packet in _MATMULS:
-            written = int(packet.__name__.endswith("_"))
+            written = int(func.overloadpacket.__name__.endswith("_"))
             args = (*args[:written], *map(_without_gaps, args[written:]))
         result = func(*args, **kwargs)
         if packet in _FACTORIES and "out" not in kwargs:
