@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 _NEAR = 0.25  # of a term. Terms that differ by more round either way, even if they are as small as an ulp
-_FEW = 1 / 3  # of a sum's terms. The drift that every long sum is allowed covers those
+_FEW = 1 / 5  # of a sum's terms. The drift that every long sum is allowed covers those
 
 
 def _like_the_next(x: torch.Tensor, axis: int) -> torch.Tensor:
@@ -22,6 +22,11 @@ def repeating(x: torch.Tensor, axes: Iterable[int] | None = None) -> torch.Tenso
         if x.ndim and x.shape[axis] > 1:
             found.narrow(axis, 0, x.shape[axis] - 1).logical_or_(_like_the_next(x, axis))
     return found.to(x.dtype)
+
+
+def unless_few(share: torch.Tensor) -> torch.Tensor:
+    """Chance alone makes a few terms repeat."""
+    return torch.where(share > _FEW, share, 0)
 
 
 def share_of_products(name: str, args: list[Any]) -> torch.Tensor | None:

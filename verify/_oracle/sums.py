@@ -92,7 +92,7 @@ def sum_spread(func: OpOverload, args: list[Any], kwargs: dict[str, Any], total:
         equal = (args[0].diff() == 0).sum() / args[0].numel()
         own = (_ONE_WAY * count * equal * summed(torch.abs)).square()
     axes = [args[1]] if name in _ALONG_AN_AXIS else None
-    share = _finite(summed(lambda x: repeats.repeating(x, axes)) / ones).square_()  # chance makes a few
+    share = repeats.unless_few(summed(lambda x: repeats.repeating(x, axes)) / ones)
     late = _late_drift(share, count, total, squares)
     shared = torch.hypot(_ONE_WAY * count * total, late).copysign_(total)
     return _spread(count, total, squares, own + late.square(), shared)
