@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -162,6 +163,7 @@ def product_spreads(func: OpOverload, args: list[Any], totals: list[torch.Tensor
     name = func.overloadpacket.__name__
     if totals[0].is_complex():
         args = [arg.abs() if isinstance(arg, torch.Tensor) else arg for arg in args]
+    shares = cache(partial(repeats.share_of_products, name, args))  # a convolution has up to three gradients
     spreads = []
     for index, squares in enumerate(tensors_in(_with(torch.square, func, args))):
         total, squares = _finite(totals[index]), _finite(squares)
@@ -171,13 +173,13 @@ def product_spreads(func: OpOverload, args: list[Any], totals: list[torch.Tensor
             count = max(args[0].numel() * math.prod(args[2].shape[1:]) // total.numel(), 1)
         else:
             count = args[0].shape[-1]
+        share = shares() if count >= _MANY and not total.is_complex() else None
+        late = None if share is None else _late_drift(share, count, total, squares)
         size = total.abs() if total.is_complex() else total
         random = torch.addcmul(squares, size, size).sqrt_().mul_(_RANDOM * math.sqrt(count))
-        random.add_(squares.sqrt(), alpha=_ONE_WAY * count)
-        shared = total * (_ONE_WAY * count)
-        share = repeats.share_of_products(name, args) if count >= _MANY and not total.is_complex() else None
-        if share is not None:
-            late = _late_drift(share, count, total, squares)
-            random, shared = random.hypot_(late), shared.hypot_(late).copysign_(total)
+        random.add_(squares.sqrt_(), alpha=_ONE_WAY * count)
+        shared = total.mul_(_ONE_WAY * count)
+        if late is not None:
+            random, shared = random.hypot_(late), shared.hypot(late).copysign_(shared)
         spreads.append(Spread(random, shared))
     return spreads
