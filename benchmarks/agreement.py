@@ -19,8 +19,9 @@ import torch
 from kverify._describe.description import Description
 from kverify._run.options import make_options
 from kverify._run.targets import find_check, find_checks
-from kverify._run.trial import Verdict, run_trial
+from kverify._run.trial import Verdict, probe_case, run_trial
 from kverify._sweep.case import Case, Outcome, encode
+from kverify._sweep.fitting import Attempt
 from kverify._sweep.inputs import build_inputs
 from kverify._sweep.profiles import PROFILES, Budget
 from kverify._sweep.space import Space
@@ -41,11 +42,11 @@ class BothDevices:
     outputs: list[str] = field(default_factory=list)
     tuned: dict[frozenset[str], Tuned] = field(default_factory=dict)
 
-    def attempt(self, case: Case, budget: Budget | None) -> Outcome:
+    def attempt(self, case: Case, budget: Budget | None) -> Attempt:
         pair, inputs = self.description.pair, build_inputs(self.description, case, budget)
         gpu = run_trial(pair, inputs, "cuda", budget)
         if gpu.outcome in (Outcome.OVERSIZED, Outcome.UNDEFINED):
-            return gpu.outcome
+            return Attempt(case, gpu.outcome)
         self.outputs += [name for name in gpu.upstream if name not in self.outputs]
         try:
             cpu = run_trial(pair, inputs, "cpu", budget, gpu.owed)
@@ -56,7 +57,10 @@ class BothDevices:
         if verdicts[0] != verdicts[1]:
             why = [f"{each.title}: {each.details[:1]!s:.300}" for each in findings[:1]]
             self.differences.append(" ".join([f"GPU {verdicts[0]}, CPU {verdicts[1]}", encode(case), *why]))
-        return gpu.outcome
+        return Attempt(case, gpu.outcome, gpu.extents)
+
+    def probe(self, case: Case, budget: Budget) -> Attempt:
+        return probe_case(self.description, case, "cuda", budget)
 
 
 def compare(name: str, dtype: str, profile: str) -> tuple[Counter[tuple[str, str]], list[str]]:

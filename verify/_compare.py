@@ -27,8 +27,9 @@ from kverify._report.results import CheckResult, Problem
 from kverify._run import explain
 from kverify._run.heap import keeping_freed_memory
 from kverify._run.ledger import Ledger, Sighting
+from kverify._run.power import single_call_weaknesses
 from kverify._run.remedies import looser_remedies
-from kverify._run.trial import run_trial
+from kverify._run.trial import Verdict, run_trial
 from kverify._sweep.case import Case
 from kverify._sweep.layouts import Geometry
 from kverify._sweep.placing import Inputs, Placed, place_densely, place_tensors
@@ -198,6 +199,18 @@ def _is_float(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
+def _tightened(pair: Pair, inputs: Inputs, device: str) -> Verdict:
+    """Where zeros would pass, a kernel can still show that it is right, by meeting the `fused` level."""
+    verdict = run_trial(pair, inputs, device)
+    blind = [name for name, judged in verdict.tensors.items() if judged.is_blind and judged.bound == "eager"]
+    if not blind:
+        return verdict
+    settings = replace(pair.settings, precision={**pair.settings.precision, **dict.fromkeys(blind, "fused")})
+    tighter = run_trial(replace(pair, settings=settings), inputs, device).tensors
+    shown = {name: tighter[name] for name in blind if name in tighter and not tighter[name].finding}
+    return replace(verdict, tensors=verdict.tensors | shown)
+
+
 @keeping_freed_memory()
 def _judge(name: str, pair: Pair, inputs: Inputs, device: str) -> tuple[CheckResult, KverifyError | None]:
     ledger = Ledger(name, inputs.case.dtype, pair, device)
@@ -213,11 +226,10 @@ def _judge(name: str, pair: Pair, inputs: Inputs, device: str) -> tuple[CheckRes
 
     error = None
     try:
-        ledger.enter(inputs, run_trial(pair, inputs, device))
+        ledger.enter(inputs, _tightened(pair, inputs, device))
     except (OracleError, UnsupportedError) as raised:
         error = raised
     problem = explain.error_problem(ledger.title, error) if error else ledger.nothing_compared()
-    blind = [tensor for tensor, judged in ledger.tally.judged.items() if judged and not judged[0].has_power]
-    notes = [f"zeros would have passed for {tensor}" for tensor in blind]
-    result = ledger.result(describe, ledger.known.absent(1), problem, notes)
+    weaknesses = [*single_call_weaknesses(ledger.tally), *ledger.known.absent(1)]
+    result = ledger.result(describe, weaknesses, problem)
     return replace(result, declared=list(declarations.of_settings(pair.settings))), error

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kverify._dtypes import INTEGER_OF_WIDTH, bits
+
 # The floats are NaNs with a payload that no arithmetic makes. The integers are too large for an index.
 POISON_BITS: dict[torch.dtype, int] = {
     torch.float64: 0x7FFD_5A3C_96E1_B4D7,
@@ -25,8 +27,6 @@ POISON_BITS: dict[torch.dtype, int] = {
 
 # Any other op is a custom one, whose body may be a kernel's wrapper.
 TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
-
-_INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _FACTORIES = {
     torch.ops.aten.empty,
@@ -47,7 +47,7 @@ def is_poison(tensor: torch.Tensor) -> torch.Tensor:
     """Which elements hold the pattern. A written integer of 8 or 16 bits may hold it by chance."""
     if tensor.dtype not in POISON_BITS:
         return torch.zeros_like(tensor, dtype=torch.bool)
-    return tensor.detach().view(_INTEGER_OF_WIDTH[tensor.itemsize]) == POISON_BITS[tensor.dtype]
+    return bits(tensor) == POISON_BITS[tensor.dtype]
 
 
 @contextmanager
@@ -64,9 +64,9 @@ def _poison(tensor: torch.Tensor, first_byte: int = 0) -> None:
     count = tensor.untyped_storage().nbytes() // dtype.itemsize
     first = first_byte // dtype.itemsize
     if count > first:
-        bits = torch.empty(0, dtype=_INTEGER_OF_WIDTH[dtype.itemsize], device=tensor.device)
-        bits.set_(tensor.untyped_storage(), first, (count - first,), (1,))
-        bits.fill_(POISON_BITS.get(dtype, 1))
+        units = torch.empty(0, dtype=INTEGER_OF_WIDTH[dtype.itemsize], device=tensor.device)
+        units.set_(tensor.untyped_storage(), first, (count - first,), (1,))
+        units.fill_(POISON_BITS.get(dtype, 1))
 
 
 def _without_gaps(operand: Any) -> Any:

@@ -17,6 +17,7 @@ from kverify._run.runner import Runner
 from kverify._run.targets import find_checks
 from kverify._run.trial import Verdict
 from kverify._sweep.case import Case, Outcome, encode
+from kverify._sweep.fitting import Attempt
 from kverify._sweep.placing import Inputs
 from kverify._sweep.profiles import Budget
 
@@ -43,7 +44,7 @@ class Streaming(Ledger):
 
 
 class Soaking(Runner):
-    def attempt(self, case: Case, budget: Budget | None) -> Outcome:
+    def attempt(self, case: Case, budget: Budget | None) -> Attempt:
         return super().attempt(replace(case, compiled=False), budget)
 
 

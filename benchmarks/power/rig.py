@@ -74,8 +74,10 @@ class Rig:
                 if results is observed.repeated and torch.equal(got, _first(observed, name)):
                     continue
                 kept = ~(exact.isinf() & (got == exact))
-                if name in self.scope.ignored:
-                    kept &= ~self.scope.ignored[name]
+                if (ignored := self.scope.ignored(name)) is not None:
+                    kept &= ~ignored
+                if self.scope.spreads and results is not observed.outputs:
+                    kept &= got.isfinite()
                 tensors = [x if kept.all() else x[kept] for x in (got, exact, self._eager[name])]
                 if kept.any():
                     yield Reading(tensors[0], tensors[1], tensors[2], results is not observed.outputs)

@@ -8,10 +8,11 @@ import torch
 from benchmarks.power.rig import Rig, rig_for
 from kverify._describe.description import Description
 from kverify._mutate.survey import fingerprint
+from kverify._run.trial import probe_case
 from kverify._sweep.case import Case, Outcome
+from kverify._sweep.fitting import Attempt
 from kverify._sweep.inputs import build_inputs
-from kverify._sweep.limits import OverBudget
-from kverify._sweep.profiles import Budget, Profile
+from kverify._sweep.profiles import Budget, OverBudget, Profile
 from kverify._sweep.space import Space
 from kverify._sweep.sweep import Sweep
 from kverify._sweep.variants import Tuned
@@ -31,19 +32,22 @@ class _Collector:
     outputs: list[str] = field(default_factory=list)
     tuned: dict[frozenset[str], Tuned] = field(default_factory=dict)
 
-    def attempt(self, case: Case, budget: Budget | None) -> Outcome:
+    def attempt(self, case: Case, budget: Budget | None) -> Attempt:
         pair = self.description.pair
         try:
             rig = rig_for(pair, build_inputs(self.description, case, budget), self.device, budget)
         except OracleError:  # such as the max of nothing
             rig = None
         if rig is None:
-            return Outcome.UNDEFINED
+            return Attempt(case, Outcome.UNDEFINED)
         observed = rig.run(pair.kernel)
         if observed.outputs is None or observed.findings:
-            return Outcome.CRASHED
+            return Attempt(case, Outcome.CRASHED)
         self.found.append((rig, fingerprint(observed)))
-        return Outcome.COMPARED
+        return Attempt(case, Outcome.COMPARED, observed.launches.extents)
+
+    def probe(self, case: Case, budget: Budget) -> Attempt:
+        return probe_case(self.description, case, self.device, budget)
 
 
 def wider_cases(description: Description, dtype: str, seed: int, device: str) -> list[tuple[Rig, str]]:

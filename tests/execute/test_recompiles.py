@@ -36,27 +36,22 @@ def run(kernel, dtype="fp32"):
     return check.run(profile="quick", dtype=dtype, seed=0).to_dict()["checks"][0]
 
 
-def mentions_the_limit(result):
-    return any("limit of recompiles" in note for note in result["notes"])
-
-
 def test_an_earlier_check_does_not_use_up_the_limit():
     kernel = compiled(lambda x: x * 2, miscompiling(lambda x: x.dtype == torch.float16))
     assert [run(kernel, dtype)["status"] for dtype in ("fp32", "fp16")] == ["passed", "failed"]
 
 
-def test_only_the_check_that_ran_uncompiled_has_a_note():
-    assert mentions_the_limit(run(compiled(lambda x: x * 2)))
-    assert not mentions_the_limit(run(lambda x: x * 2))
+def test_a_fault_of_a_late_kind_of_case_is_not_hidden_by_the_limit():
+    assert run(compiled(lambda x: x * 2, miscompiling(lambda x: len(x) > 1000)))["status"] == "failed"
 
 
-def test_a_full_graph_is_compiled_for_every_case():
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_every_case_is_compiled(fullgraph):
     sizes = set()
-    result = run(compiled(lambda x: x * 2, miscompiling(lambda x: sizes.add(len(x))), fullgraph=True))
+    result = run(compiled(lambda x: x * 2, miscompiling(lambda x: sizes.add(len(x))), fullgraph=fullgraph))
     assert result["status"] == "passed"
-    assert not mentions_the_limit(result)
     assert len(sizes) > 2
-    assert sizes == {int(size) for size in result["coverage"]["sizes"]["N"]}
+    assert sizes >= {int(size) for size in result["coverage"]["sizes"]["N"]}
 
 
 def test_a_choice_is_compiled_for_every_case():

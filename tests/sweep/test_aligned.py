@@ -7,6 +7,7 @@ import torch
 
 import kverify as kv
 from kverify._sweep.case import Outcome
+from kverify._sweep.fitting import Attempt
 from kverify._sweep.inputs import build_inputs
 from kverify._sweep.profiles import PROFILES
 from kverify._sweep.space import Space
@@ -24,7 +25,10 @@ def sweep():
     """The description, and the cases of its default sweep."""
     description, cases = kv.check(op, op, ARGS, grad=False)._description, []
     trials = SimpleNamespace(
-        outputs=[], tuned={}, attempt=lambda case, _: cases.append(case) or Outcome.COMPARED
+        outputs=[],
+        tuned={},
+        attempt=lambda case, _: cases.append(case) or Attempt(case, Outcome.COMPARED),
+        probe=lambda case, _: Attempt(case, Outcome.COMPARED),
     )
     Sweep(Space(description, PROFILES["default"]), trials, torch.float32, 0, "cpu").run()
     return description, cases

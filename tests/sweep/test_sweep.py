@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import kverify as kv
 from kverify._sweep.case import Case, decode, encode
 from kverify._sweep.inputs import build_inputs
-from kverify._sweep.layouts import LAYOUTS, geometry
+from kverify._sweep.layouts import LAYOUTS, geometry, layouts_for
 from kverify._sweep.placing import LARGE
-from kverify._sweep.values import NAN, PATTERNS
+from kverify._sweep.values import NANS, PATTERNS
 from kverify.errors import UsageError
 
 
@@ -51,7 +51,7 @@ def test_the_covering_set_has_every_pair(monkeypatch):
         "values": lambda case: case.values.get("x"),
         "flag": lambda case: case.options.get("flag"),
     }
-    counts = {"width": 4, "layout": len(LAYOUTS) - 1, "values": len(PATTERNS.keys() - {NAN}), "flag": 2}
+    counts = {"width": 4, "layout": len(layouts_for(2)), "values": len(PATTERNS.keys() - set(NANS)), "flag": 2}
     for a, b in itertools.combinations(levels, 2):
         assert len({(levels[a](case), levels[b](case)) for case in cases}) == counts[a] * counts[b], (a, b)
     assert max(case.sizes["D"] for case in cases) > 16384

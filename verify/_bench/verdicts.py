@@ -103,11 +103,10 @@ class Hearing:
     ) -> None:
         """The worst over the slices, as a kernel's error is."""
         scope = scope_of(part) if part and self.errors else None
-        ignored = scope.ignored if scope else {}
         for baseline, results in self._panel.baselines.items():
             for name, value in exact.items():
                 if value is not None and value.is_floating_point() and name in results:
-                    error = _relative(cut(name, results[name]), value, ignored.get(name))
+                    error = _relative(cut(name, results[name]), value, scope.ignored(name) if scope else None)
                     errors = self.errors[baseline]
                     errors[name] = max(errors.get(name, 0), error, key=severity)
 

@@ -1,5 +1,6 @@
 """Turns each value of `args` into a validated `Argument`."""
 
+import ast
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from kverify.errors import DescriptionError
 
 SCALAR_STEPS = 96  # a swept scalar takes one of this many steps from its low end to its high end
 _MAX_CHOICES = 99
+_EVERY_DIM = 64  # torch has no tensors with more
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Argument:
     spec: Tensor | Index | Lengths | CuSeqlens | Buffer | Chosen | Scalar | Choice
     shape: Shape | None = None
     bound: Shape | None = None  # what the values of an integer tensor stay below or reach
+    dense: int = 0  # how many of its last dims are contiguous in every case
 
     @property
     def is_tensor(self) -> bool:
@@ -117,7 +120,7 @@ def _read(value: Any) -> Argument:
             return Argument(Tensor(value), parse_shape(value))
         case Tensor():
             _validate_tensor(value)
-            return Argument(value, None if value.shape is None else parse_shape(value.shape))
+            return _shaped(value)
         case Index(shape, below=bound) | Lengths(shape, at_most=bound):
             return Argument(_integer(value), parse_shape(shape), parse_size(bound))
         case CuSeqlens():
@@ -128,7 +131,8 @@ def _read(value: Any) -> Argument:
                 raise DescriptionError(f"a kv.Buffer holds a result such as 'out.0', not {value.result!r}.")
             if not isinstance(value.dtype, torch.dtype | None):
                 raise DescriptionError("in kv.Buffer, dtype must be a torch.dtype.")
-            return Argument(value, parse_shape(value.shape))
+            parse_shape(value.shape)
+            return _shaped(value)
         case Chosen():
             if not callable(value.by):
                 raise DescriptionError(f"kv.Chosen takes a function, not {value.by!r:.60}.")
@@ -152,6 +156,23 @@ def _read(value: Any) -> Argument:
         case torch.nn.Module():
             return Argument(Tensor(build=lambda: value))
     return Argument(Tensor(build=value) if callable(value) else Choice((value,)))
+
+
+def _shaped(spec: Tensor | Buffer) -> Argument:
+    shape = None if spec.shape is None else parse_shape(spec.shape)
+    if spec.dense is None:
+        return Argument(spec, shape)
+    if shape is None:
+        raise DescriptionError("dense names dims of the shape, so give a shape too.")
+    dense = parse_shape(spec.dense)
+    own, named = ([ast.unparse(size) for size in each.sizes] for each in (shape, dense))
+    is_whole = shape.leading and own == named
+    if not (is_whole or (not dense.leading and named and own[-len(named) :] == named)):
+        raise DescriptionError(
+            f"dense is {spec.dense!r}, which is not the end of the shape {spec.shape!r}. Name its last dims. "
+            "For another order in memory, use `layouts`."
+        )
+    return Argument(spec, shape, dense=_EVERY_DIM if dense.leading else len(named))
 
 
 def _is_number(value: object) -> bool:

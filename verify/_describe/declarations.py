@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from kverify._describe.arguments import Argument, Choice
 from kverify._describe.settings import EVERY, Settings
-from kverify._describe.specs import Chosen, CuSeqlens, Lengths, Tensor
+from kverify._describe.specs import Buffer, Chosen, CuSeqlens, Lengths, Tensor
 from kverify._dtypes import SWEPT, dtype_name
 
 
 def of_argument(name: str, argument: Argument) -> Iterator[str]:
+    if isinstance(argument.spec, Tensor | Buffer) and argument.dense:
+        yield f"{name}: dense in {argument.spec.dense}"
     match spec := argument.spec:
         case Tensor():
             limits: dict[str, float | None] = {"sign": spec.sign, "low": spec.low, "high": spec.high}

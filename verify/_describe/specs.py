@@ -15,7 +15,8 @@ class Tensor:
     keeps them off zero on that side, and `low` and `high` bound them, ends included. `build` makes the values
     instead. Outside the mask that `where` returns lies padding, which must have no effect even when it is
     NaN. Those two, and a `scale` that is a function, get the dims and arguments that their parameters name.
-    An `optional` tensor is sometimes None.
+    An `optional` tensor is sometimes None. `dense` names the last dims of `shape` that the kernel needs to be
+    contiguous: only the dims before them get other strides.
     """
 
     shape: str | None = None
@@ -29,6 +30,7 @@ class Tensor:
     where: Callable[..., torch.Tensor] | None = None
     grad: bool = True
     optional: bool = False
+    dense: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Buffer:
     result: str = "out"
     dtype: torch.dtype | None = None
     optional: bool = False
+    dense: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 
 from kverify._describe.pair import Pair
+from kverify._dtypes import bits
 from kverify._execute import faults
-from kverify._execute.guards import Guarded, bits, differentiable
+from kverify._execute.guards import Guarded, differentiable
 from kverify._execute.recompiles import is_out_of_recompiles
 from kverify._execute.refusals import is_own_raise
 from kverify._execute.streams import had_finished, side_streams
@@ -18,8 +19,8 @@ from kverify._oracle.evaluate import call_manual_backward
 from kverify._poison import is_poison, poisoned_allocations
 from kverify._sweep.placing import Inputs, Placed
 from kverify._trees import named_outputs
-from kverify._triton import Launches
-from kverify.errors import DescriptionError, KernelFault, UnsupportedError
+from kverify._triton import GridTooLarge, Launches
+from kverify.errors import CompileError, DescriptionError, KernelFault, UnsupportedError
 
 T = TypeVar("T")
 Gradients = dict[str, torch.Tensor | None]
@@ -35,11 +36,23 @@ class Observed:
     repeated: Gradients | None = None  # from a second backward pass
     findings: list[Finding] = field(default_factory=list)
     refusal: str | None = None
+    hit_limit: bool = False  # whether it crashed on a kernel that does not compile, or on too large a grid
     stale: set[str] = field(default_factory=set)  # the results that an earlier call gave for other values
 
 
 class Stopped(Exception):
     """The call was refused, or it crashed."""
+
+
+def kernel_tensors(
+    pair: Pair, inputs: Inputs, guarded: Mapping[str, Guarded]
+) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """The tensors that the kernel is given, and the leaves that get their gradients."""
+    tensors, leaves = {name: item.tensor for name, item in guarded.items()}, {}
+    for name, placed in inputs.tensors.items():
+        if placed.requires_grad and pair.settings.kernel_backward is None:
+            tensors[name], leaves[name] = differentiable(guarded[name], pair.settings.may_write(name))
+    return tensors, leaves
 
 
 class Execution:
@@ -49,13 +62,7 @@ class Execution:
         self.pair, self.inputs, self.guarded, self.device = pair, inputs, guarded, device
         self.observed = Observed(launches)
         self.manual = pair.settings.kernel_backward
-        self.tensors = {name: item.tensor for name, item in guarded.items()}
-        self.leaves: dict[str, torch.Tensor] = {}
-        for name, placed in inputs.tensors.items():
-            if placed.requires_grad and self.manual is None:
-                self.tensors[name], self.leaves[name] = differentiable(
-                    guarded[name], pair.settings.may_write(name)
-                )
+        self.tensors, self.leaves = kernel_tensors(pair, inputs, guarded)
         self.result: Any = None
         self.live: dict[str, torch.Tensor] = {}
         self.gradients: dict[str, torch.Tensor] = {}  # as they were returned, like `live`
@@ -166,6 +173,7 @@ class Execution:
                 self.observed.refusal = " ".join(str(error).split())[:200] or raised_at(error) or repr(error)
             else:
                 self.observed.findings.append(faults.crashed(error, phase))
+                self.observed.hit_limit = isinstance(error, CompileError | GridTooLarge)
             raise Stopped from None
         return result
 

@@ -9,9 +9,10 @@ import torch._functorch.config
 
 from kverify._describe.pair import Pair
 from kverify._describe.settings import DEFAULT_TARGET
+from kverify._dtypes import bits
 from kverify._execute import faults
 from kverify._execute.call import Execution, Gradients, Observed, Stopped
-from kverify._execute.guards import Guarded, bits
+from kverify._execute.guards import Guarded
 from kverify._execute.recompiles import recompiling
 from kverify._sweep.placing import Inputs, Placed
 from kverify._triton import watch
@@ -40,7 +41,7 @@ def _execute(
         for name in pair.settings.compile_for
         if case.compiled and (name, device) != (DEFAULT_TARGET, "cuda")
     ]
-    own = inputs.tensors | {name: blank.placed for name, blank in inputs.buffers.items()}
+    own = inputs.given
     with (
         watch(device, config=case.config, first_call=case.first_call, compile_for=compile_for) as launches,
         torch.autograd.set_multithreading_enabled(False),

@@ -2,6 +2,7 @@
 
 from kverify._findings import Finding, Kind, raised_at
 from kverify._names import SAVED
+from kverify._triton import GridTooLarge
 from kverify.errors import CompileError, KernelFault, MemoryFault
 
 
@@ -15,7 +16,7 @@ def _raised(error: BaseException) -> tuple[tuple[str, str], ...]:
 def crashed(error: BaseException, phase: str) -> Finding:
     kind: Kind = "crash"
     title = f"the kernel's {phase} pass raised {type(error).__name__}"
-    if type(error) is KernelFault:
+    if type(error) in (KernelFault, GridTooLarge):
         title = f"the kernel's {phase} pass failed"
     elif isinstance(error, MemoryFault):
         kind, title = "memory", f"a memory fault in the {phase} pass"

@@ -4,16 +4,11 @@ from typing import Any
 
 import torch
 
+from kverify._dtypes import bits
 from kverify._sweep.placing import Placed
 
 _MARGIN = 1024  # elements on each side; a multiple of 256 bytes, so alignment is that of a new tensor
 _FAR = 2**31
-_INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """For comparisons in which a NaN equals itself."""
-    return tensor.detach().view(_INTEGER_OF_WIDTH[tensor.itemsize])
 
 
 class Guarded:

@@ -14,23 +14,13 @@ from kverify.errors import UnsupportedError
 
 T = TypeVar("T")
 
-_GIVEN_UP = (
-    "torch.compile reached its limit of recompiles, and ran later kinds of case uncompiled. "
-    "With fullgraph=True it compiles every case"
-)
-
 
 def forget_compiled() -> None:
     """So that what ran earlier in this process has not used up the limit."""
-    if _counted("stats")["unique_graphs"]:
+    if _counted("stats")["unique_graphs"] or _limits_reached():
         torch.compiler.reset()
     for reason in _limits_reached():
         del _counted("unimplemented")[reason]
-
-
-def notes_on_compiles() -> list[str]:
-    """About what has run since `forget_compiled`."""
-    return [_GIVEN_UP] if _limits_reached() else []
 
 
 def is_out_of_recompiles(error: BaseException) -> bool:
@@ -39,10 +29,14 @@ def is_out_of_recompiles(error: BaseException) -> bool:
 
 
 def recompiling(call: Callable[[], T]) -> T:
-    """`call` is made again if torch refuses to compile, so it must start from fresh tensors."""
+    """`call` is made again if torch did not compile all of it, so it must start from fresh tensors."""
+    if _limits_reached():
+        forget_compiled()
     for _ in range(2):
         try:
-            return call()
+            result = call()
+            if not _limits_reached():
+                return result
         except Exception as error:
             if not is_out_of_recompiles(error):
                 raise

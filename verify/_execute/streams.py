@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kverify._execute.guards import bits
+from kverify._dtypes import bits
 from kverify._trees import leaves
 from kverify._triton.patching import patched
 

@@ -16,7 +16,9 @@ def wrong_values(
     got, count = got.to(exact.device), got.numel()
     index = _largest((error.abs() / score.tolerance).nan_to_num(0, math.inf))
     element, expected = _spelled(name, index, got, exact)
-    worst = f"{element}, expected {expected} +/- {float(score.tolerance[index]):.2g}"
+    worst = f"{element}, expected {expected}"
+    if exact[index].isfinite():
+        worst += f" +/- {float(score.tolerance[index]):.2g}"
     title, outside = "is wrong", error.abs() > score.tolerance
     broken = outside & ~got.double().isfinite()
     if math.isfinite(score.used) and score.used > 1e15:  # ulps of an exact zero would say nothing
@@ -28,6 +30,8 @@ def wrong_values(
             said += f" of its {score.test}" + f" ({figures.bias:+.2g} relative)" * (score.test == "bias")
     elif unwritten := int((is_poison(got) & broken).sum()):
         title, said = "is not all written", f"{unwritten} of {count} elements hold uninitialised memory"
+    elif missed := int((outside & exact.isinf()).sum()):
+        said = f"{missed} of {count} elements lack the infinity that is their exact value"
     elif bool(broken.any()):
         said = f"{int(broken.sum())} of {count} elements are NaN or infinite, and should not be"
     else:
@@ -50,7 +54,9 @@ def _largest(x: torch.Tensor) -> tuple[int, ...]:
 
 def _spelled(name: str, index: tuple[int, ...], got: torch.Tensor, exact: torch.Tensor) -> tuple[str, str]:
     """The element with its value, and the expected value, with enough digits to show how they differ."""
+    place = f"[{', '.join(map(str, index))}]" if index else ""
+    if not (got.is_floating_point() or exact.is_floating_point()):
+        return f"{name}{place} = {int(got[index].item())}", str(int(exact[index].item()))
     a, b = float(got[index]), float(exact[index])
     digits = next((digits + 1 for digits in range(3, 9) if f"{a:.{digits}g}" != f"{b:.{digits}g}"), 9)
-    place = f"[{', '.join(map(str, index))}]" if index else ""
     return f"{name}{place} = {a:.{digits}g}", f"{b:.{digits}g}"

@@ -1,62 +1,125 @@
 """What of a case can be held against the kernel."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import torch
 
 from kverify._oracle.expected import Expected
 from kverify._sweep.placing import Inputs
+from kverify.errors import OracleError
 
-# With all inputs below this, an infinity in the result is meant, like the lse of an empty row. With larger
-# ones it may be float64's own overflow.
+Masks = dict[str, torch.Tensor]
+Tensors = Mapping[str, torch.Tensor | None]
+
+# With all finite inputs below this, an infinity in the result is meant, like the lse of an empty row. With
+# larger ones it may be float64's own overflow, or the logarithm of its underflow.
 _ORDINARY = 20
+_NUDGE = 1e-9  # relative: enough to move the inputs off a tie
 
 
 @dataclass(frozen=True)
 class Scope:
-    gradients: bool
-    ignored: dict[str, torch.Tensor]
+    """The elements of a case that are not judged, by tensor."""
+
+    gradients: bool  # whether the backward pass is judged at all
+    unspecified: Masks  # by the check's own `where`
+    undefined: Masks = field(default_factory=dict)  # NaN or an overflow, which must still be written
+    # Whether the backward pass meets a NaN or an infinity, which an honest kernel may spread further.
+    spreads: bool = False
+
+    def ignored(self, name: str) -> torch.Tensor | None:
+        masks = [each[name] for each in (self.unspecified, self.undefined) if name in each]
+        return masks[0] | masks[-1] if masks else None
 
 
 def scope_of(expected: Expected) -> Scope | None:
-    """None where the float64 result is NaN, or overflows the dtype that must hold it."""
-    inputs, settings = expected.inputs, expected.pair.settings
-    ignored = {name: ~mask for name, mask in expected.masks.items()}
-
-    def specified(name: str, exact: torch.Tensor) -> torch.Tensor:
-        return exact.masked_fill(ignored[name], 0) if name in ignored else exact
-
-    finite = True
-    for name, output in expected.outputs.items():
-        if output.dtype != torch.float64:
-            continue
-        exact = specified(name, output)
-        own = settings.output(name).dtype if name in expected.returned else inputs.tensors[name].values.dtype
-        if fits(exact, own or inputs.case.dtype):
-            continue
-        floats = [
-            placed.values.float() for placed in inputs.tensors.values() if placed.values.is_floating_point()
-        ]
-        poisoned = any(bool(values.isnan().any()) for values in floats)
-        if (bool(exact.isnan().any()) and not poisoned) or not fits(
-            exact.nan_to_num(0, 0, 0), own or inputs.case.dtype
-        ):
-            return None
-        finite = False
-        if poisoned or not all(bool((values.abs() < _ORDINARY).all()) for values in floats):
-            ignored[name] = ignored.get(name, False) | ~exact.isfinite()
-            if bool(ignored[name].all()):
-                return None
-    gradients = finite and all(
-        gradient_fits(name, specified(name, exact), inputs)
-        for name, exact in expected.gradients.items()
-        if exact is not None
-    )
-    return Scope(gradients, ignored)
+    """None where the float64 result is NaN, overflows its dtype, or rests on a step that has no result."""
+    if expected.rests_on_nan:
+        return None
+    inputs = expected.inputs
+    unspecified = {name: ~mask for name, mask in expected.masks.items()}
+    outputs = {
+        name: exact
+        for name, exact in _specified(expected.outputs, unspecified).items()
+        if not fits(exact, _output_dtype(expected, name))
+    }
+    has_nan = any(exact.isnan().any() for exact in outputs.values())
+    if has_nan and not inputs.has_nan:
+        return None
+    if not all(fits(exact.nan_to_num(0, 0, 0), _output_dtype(expected, n)) for n, exact in outputs.items()):
+        return None
+    # What a gradient is at a NaN depends on how each comparison is spelled.
+    gradients = {} if has_nan else unfit_gradients(expected.gradients, inputs, unspecified)
+    meant = _exact_infinities(expected, outputs | gradients)
+    undefined = {name: ~exact.isfinite() & ~meant[name] for name, exact in outputs.items()}
+    undefined |= {
+        name: beyond(exact, gradient_dtype(name, inputs)) & ~meant[name] for name, exact in gradients.items()
+    }
+    undefined = {name: mask for name, mask in undefined.items() if mask.any()}
+    spreads = bool(gradients or undefined) or expected.backward_made_nan
+    scope = Scope(not has_nan, unspecified, undefined, spreads)
+    is_void = any((mask := scope.ignored(name)) is not None and mask.all() for name in outputs)
+    return None if is_void else scope
 
 
-def gradient_fits(name: str, exact: torch.Tensor | None, inputs: Inputs) -> bool:
-    return exact is None or fits(exact, inputs.tensors[name.removeprefix("grad.")].values.dtype)
+def nan_from_finite(expected: Expected) -> list[str]:
+    """The results in which the reference gives NaN, or casts one, though its inputs are finite."""
+    if expected.inputs.has_nan or expected.inputs.has_infinity:
+        return []
+    unspecified = {name: ~mask for name, mask in expected.masks.items()}
+    for tensors in (expected.outputs, expected.gradients):
+        found = [name for name, exact in _specified(tensors, unspecified).items() if exact.isnan().any()]
+        if found or expected.rests_on_nan:
+            return found or list(expected.outputs)
+    return []
+
+
+def nan_over_a_range(expected: Expected, gradient: str) -> bool:
+    """Whether a gradient's NaN stays when the inputs are nudged, and comes from no NaN output."""
+    if any(exact.isnan().any() for exact in expected.outputs.values()):
+        return False
+    generator = torch.Generator().manual_seed(0)
+    values = {name: placed.values for name, placed in expected.inputs.tensors.items()}
+    for name, x in values.items():
+        if x.is_floating_point():
+            noise = torch.rand(x.shape, generator=generator, dtype=torch.float64)
+            values[name] = x.double() + _NUDGE * noise * (x.double().abs() + (x == 0))
+    with suppress(OracleError):
+        nudged, exact = expected.nudged(values)[1].get(gradient), expected.gradients[gradient]
+        return nudged is not None and exact is not None and bool((nudged.isnan() & exact.isnan()).any())
+    return False
+
+
+def _specified(tensors: Tensors, unspecified: Masks) -> dict[str, torch.Tensor]:
+    """The float tensors, with zeros where they are unspecified."""
+    return {
+        name: exact.masked_fill(unspecified[name], 0) if name in unspecified else exact
+        for name, exact in tensors.items()
+        if exact is not None and exact.dtype == torch.float64
+    }
+
+
+def _output_dtype(expected: Expected, name: str) -> torch.dtype:
+    if name in expected.returned:
+        return expected.pair.settings.output(name).dtype or expected.inputs.case.dtype
+    return expected.inputs.tensors[name].values.dtype
+
+
+def gradient_dtype(name: str, inputs: Inputs) -> torch.dtype:
+    return inputs.tensors[name.removeprefix("grad.")].values.dtype
+
+
+def unfit_gradients(gradients: Tensors, inputs: Inputs, unspecified: Masks) -> dict[str, torch.Tensor]:
+    """Those with an element that their dtype cannot hold as a finite number."""
+    specified = _specified(gradients, unspecified)
+    return {name: exact for name, exact in specified.items() if not fits(exact, gradient_dtype(name, inputs))}
+
+
+def beyond(exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The elements that are NaN, or too large for the dtype."""
+    return ~(exact.abs() <= torch.finfo(dtype).max)
 
 
 def fits(exact: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -65,3 +128,38 @@ def fits(exact: torch.Tensor, dtype: torch.dtype) -> bool:
         or not dtype.is_floating_point
         or float(exact.abs().max()) <= torch.finfo(dtype).max
     )
+
+
+def _exact_infinities(expected: Expected, results: Mapping[str, torch.Tensor]) -> Masks:
+    """The infinities that are no overflow: they stay when large inputs are made small, and bits are dropped.
+
+    The second rules out an infinite input times a factor that an honest kernel may round to zero.
+    """
+    meant = {name: exact.isinf() for name, exact in results.items()}
+    if not any(mask.any() for mask in meant.values()):
+        return meant
+    witnesses: list[Tensors] = []
+    values = {name: placed.values for name, placed in expected.inputs.tensors.items()}
+    if large := {name: _tamed(x) for name, x in values.items() if _is_large(x)}:
+        try:
+            outputs, gradients = expected.nudged(values | large)
+        except OracleError:
+            return {name: torch.zeros_like(mask) for name, mask in meant.items()}
+        witnesses.append(outputs | gradients)
+    if expected.inputs.has_infinity:
+        witnesses.append(expected.native_outputs())
+    for witness in witnesses:
+        for name, exact in results.items():
+            if (seen := witness.get(name)) is not None and seen.shape == exact.shape:
+                meant[name] &= seen.double() == exact
+    return meant
+
+
+def _is_large(x: torch.Tensor) -> bool:
+    return x.is_floating_point() and bool((x.float().nan_to_num(0, 0, 0).abs() >= _ORDINARY).any())
+
+
+def _tamed(x: torch.Tensor) -> torch.Tensor:
+    """Within 1, and with its signs, zeros, order and infinities."""
+    x = x.double()
+    return torch.where(x.isinf(), x, x / (1 + x.abs()))

@@ -9,7 +9,7 @@ import torch
 from kverify._execute.execute import Gradients, Observed
 from kverify._findings import Finding
 from kverify._judge.figures import worst_of
-from kverify._judge.scope import gradient_fits, scope_of
+from kverify._judge.scope import Scope, beyond, gradient_dtype, scope_of, unfit_gradients
 from kverify._judge.structure import tensor_findings
 from kverify._judge.values import FIRST_OF_MANY, Judged, model_for
 from kverify._judge.verdict import judge, judge_gradients, judge_repeat
@@ -51,6 +51,7 @@ def judging(observed: Observed, slices: Slices, not_fused: Collection[str]) -> J
     }
     summed, not_fused, defined, whole = Summed(slices), set(not_fused), True, True
     judged: dict[str, Judged] = {}
+    spreads = False
     while sent := (yield):
         window, expected = sent
         scope = scope_of(expected)
@@ -58,26 +59,31 @@ def judging(observed: Observed, slices: Slices, not_fused: Collection[str]) -> J
         if scope is None:
             defined = False
             continue
+        spreads |= scope.spreads
         seen = _cut(observed, slices, window, shared if scope.gradients else None)
-        tensors, findings = judge(seen, expected, scope.ignored, not_fused)
+        tensors, findings = judge(seen, expected, scope, not_fused)
         judged |= {name: _merged(judged.get(name), part) for name, part in tensors.items()}
         if findings:
             return judged, [_located(finding, window) for finding in findings]
         not_fused |= {name for name, part in tensors.items() if part.level not in LEVELS[:2]}
         summed.add(window, expected, models, FIRST_OF_MANY)
-    whole = whole and all(gradient_fits(name, summed.gradients[name], slices.inputs) for name in shared)
     if not whole or observed.gradients is None:
         return {name: part for name, part in judged.items() if defined and name in slices.shapes}, []
     shapes = {name: exact.shape for name, exact in summed.gradients.items() if exact is not None}
-    ignored = {
+    unspecified = {
         name: ~mask for name, mask in masks_of(slices.pair, slices.inputs, shapes, slices.device).items()
     }
+    undefined = {
+        name: beyond(exact, gradient_dtype(name, slices.inputs))
+        for name, exact in unfit_gradients(summed.gradients, slices.inputs, unspecified).items()
+    }
+    scope = Scope(True, unspecified, undefined, spreads or bool(undefined))
     first = {name: observed.gradients[name] for name in shared}
     # Another level would take another pass over all slices, in vain if the other tensors have missed it.
-    tensors, findings = judge_gradients(first, summed, ignored, shared if not_fused else ())
+    tensors, findings = judge_gradients(first, summed, scope, shared if not_fused else ())
     findings = [part.finding for part in tensors.values() if part.finding] + findings
     if not findings and observed.repeated is not None:
-        findings = judge_repeat(first, {name: observed.repeated[name] for name in shared}, summed, ignored)
+        findings = judge_repeat(first, {name: observed.repeated[name] for name in shared}, summed, scope)
     return judged | tensors, findings
 
 
@@ -122,4 +128,5 @@ def _merged(earlier: Judged | None, later: Judged) -> Judged:
         later if later.finding or LEVELS[:1] == (earlier.level,) or later.level == LEVELS[-1] else earlier
     )
     figures = worst_of([earlier.figures, later.figures])
-    return replace(looser, figures=figures, has_power=earlier.has_power or later.has_power)
+    has_power, is_zero = earlier.has_power or later.has_power, earlier.is_zero and later.is_zero
+    return replace(looser, figures=figures, has_power=has_power, is_zero=is_zero)

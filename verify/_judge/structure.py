@@ -73,7 +73,7 @@ def _allowed_dtypes(name: str, got: torch.dtype, expected: Expected) -> list[tor
     floats = {p.values.dtype for p in expected.inputs.tensors.values() if p.values.is_floating_point()}
     if floats <= {swept} and got == swept:
         return [swept]
-    native = expected.native_dtypes().get(name, torch.float64)
+    native = expected.native_outputs().get(name, exact).dtype
     if native == torch.float64:  # the reference works in float64 by itself, or takes no other dtype
         return sorted(floats | {swept}, key=str)
     return list(dict.fromkeys([*[swept] * (floats <= {swept}), native]))

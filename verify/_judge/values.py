@@ -13,6 +13,7 @@ from kverify._judge.figures import measure
 from kverify._judge.kinks import nearest_valid
 from kverify._judge.messages import rejected_values, wrong_values
 from kverify._judge.own import accepted
+from kverify._judge.scope import Scope
 from kverify._judge.scores import Score
 from kverify._judge.symptoms import Symptoms, symptoms_of
 from kverify._names import OWN_JUDGE
@@ -20,6 +21,7 @@ from kverify._oracle.expected import Expectation
 from kverify._oracle.model import FINEST, Model, make_model
 from kverify._poison import is_poison
 from kverify._report.results import Figures
+from kverify.errors import OracleError
 
 # (replays, the share of the tolerance under which they acquit). Few replays can overrate a sigma, so they
 # acquit only with room to spare, and only the last convict.
@@ -30,6 +32,7 @@ _MANY = 256  # elements
 _STAGES_OF_MANY = ((FIRST_OF_MANY, 1.0), (4, 1.0), (8, 0.85), *_STAGES[1:])
 _APPEAL = 192  # replays for a narrow conviction, where they are cheap
 _APPEAL_WORK = 2**21
+_RESIDUE = 1e-9  # of a tolerance: what float64 errs by, which has 2^-32 of the noise that fp32 is given
 _FAR_MORE = 4  # times the noise: more than chance makes of two sets of replays that have the same
 _CLEARLY_NOT = 4  # times the tolerance: beyond what more replays could acquit
 _CLEARLY_NOT_ON_THE_WHOLE = 2  # the same for the tests that average over many elements
@@ -43,6 +46,12 @@ class Judged:
     has_power: bool  # whether zeros would have failed
     finding: Finding | None
     symptoms: Symptoms | None = None
+    is_zero: bool = False  # whether it has no power because its true value is zero
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether it passed a bound that zeros would have passed, though it is not zero."""
+        return not (self.has_power or self.is_zero or self.finding)
 
 
 def model_for(settings: Settings, dtype: torch.dtype, level: str) -> Model:
@@ -54,32 +63,44 @@ def stages_for(expected: Expectation, elements: int) -> Sequence[tuple[int, floa
 
 
 class TensorJudge:
-    """`ignored` marks the elements that are not held against the kernel."""
+    """Judges the elements of one tensor that `scope` holds against the kernel."""
 
     def __init__(
-        self,
-        name: str,
-        got: torch.Tensor,
-        exact: torch.Tensor,
-        ignored: torch.Tensor | None,
-        expected: Expectation,
+        self, name: str, got: torch.Tensor, exact: torch.Tensor, scope: Scope, expected: Expectation
     ) -> None:
         self.name, self.raw, self.truth, self.expected = name, got, exact, expected
         self.dtype, self.settings = got.dtype, expected.pair.settings
         self.got, self.exact = got.to(exact.device, torch.float64), exact.double()
-        self.ignored, self.stages = ignored, stages_for(expected, got.numel())
+        self.ignored, self.stages = self._ignored(scope), stages_for(expected, got.numel())
         self.rejected: torch.Tensor | None = None  # by its own judge
+        self.deviations: torch.Tensor | None = None  # those of its last score
+        self.has_infinity = False  # that it must give
         if not math.isfinite(self.exact.sum()):
-            agreed = self.exact.isinf() & (self.got == self.exact)
-            self.ignored = agreed if ignored is None else ignored | agreed
+            ignored = torch.zeros_like(exact, dtype=torch.bool) if self.ignored is None else self.ignored
+            self.has_infinity = bool((self.exact.isinf() & ~ignored).any())
+            self.ignored = ignored | (self.exact.isinf() & (self.got == self.exact))
+        if got.is_floating_point() or exact.is_floating_point():
+            self.error = self.got - self.exact
+        else:  # float64 would lose the last bits of an int64
+            self.error = (got.to(exact.device, torch.int64) - exact.long()).double()
         if self.ignored is not None:
-            self.got, self.exact = (
-                self.got.masked_fill(self.ignored, 0),
-                self.exact.masked_fill(self.ignored, 0),
+            self.got, self.exact, self.error = (
+                x.masked_fill(self.ignored, 0) for x in (self.got, self.exact, self.error)
             )
-        self.error = (self.got - self.exact).nan_to_num_(math.inf, math.inf, -math.inf)
+        self.error.nan_to_num_(math.inf, math.inf, -math.inf)
         self.exact = self.exact.nan_to_num(0, 0, 0)
         self.step = scores.step_of(self.exact, self.dtype)
+
+    def _ignored(self, scope: Scope) -> torch.Tensor | None:
+        """An element that may have any value must still have been written."""
+        excused = scope.undefined.get(self.name)
+        if scope.spreads and self.name in self.expected.gradients:
+            excused = ~self.got.isfinite() if excused is None else excused | ~self.got.isfinite()
+        unspecified = scope.unspecified.get(self.name)
+        if excused is None:
+            return unspecified
+        excused = excused & ~is_poison(self.raw).to(excused.device)
+        return excused if unspecified is None else excused | unspecified
 
     def judge(self, may_be_fused: bool, sides: Callable[[], torch.Tensor] | None = None) -> Judged:
         """`sides` gives the one-sided gradients, where the reference has kinks."""
@@ -89,28 +110,52 @@ class TensorJudge:
         if self.settings.output(self.name).judge is not None:
             score, has_power = self._judged_by_its_own()
             level = bound = OWN_JUDGE
-        elif not self.dtype.is_floating_point:
-            score, level = self._discrete(declared)
-            bound = level
         elif self.settings.by_hand:
             score = scores.by_hand(self.error, self.exact, self.settings.atol or 0, self.settings.rtol or 0)
             level, bound = None, "by hand"
+        elif not self.dtype.is_floating_point:
+            score, level = self._discrete(declared)
+            bound = level
         elif rounded := scores.within_rounding(self.error, self.step):
             score, level = rounded, "rounded"
             bound = level
         else:
             score, level = self._modelled(self._model(declared), sides), declared
-            bound = level
+            bound, has_power = level, self._has_power(score, self.deviations)
             if score.used <= 1 and declared == "eager" and may_be_fused and self._meets_fused():
                 level = "fused"
         figures = measure(self.got, self.exact, self.error, self.dtype, score)
         finding = None if score.used <= 1 else self._finding(score, figures)
         if has_power is None:
-            has_power = bool((self.exact.abs() > score.tolerance).any())
+            has_power = self._has_power(score, None)
         sizes = self.expected.inputs.case.sizes
         tensors = self.raw, self.exact, self.error, score.tolerance
         seen = symptoms_of(self.name, *tensors, sizes) if finding else None
-        return Judged(figures, None if finding else level, bound, has_power, finding, seen)
+        is_zero = not has_power and self._is_zero(score)
+        return Judged(figures, None if finding else level, bound, has_power, finding, seen, is_zero)
+
+    def _has_power(self, score: Score, deviations: torch.Tensor | None) -> bool:
+        """Whether zeros would fail the bound of `score`: in an element or, with replays, on the whole."""
+        if self.has_infinity or bool((self.exact.abs() > score.tolerance).any()):
+            return True
+        if deviations is None:
+            return False
+        return scores.modelled(-self.exact, self.exact, self.step, deviations, self.dtype).used > 1
+
+    def _is_zero(self, score: Score) -> bool:
+        """As far as its dtype can tell, or apart from what float64 leaves of terms that cancel."""
+        size = self.exact.abs()
+        if not self.dtype.is_floating_point:
+            return not size.any()
+        if bool((size <= self.step).all()):
+            return True
+        noise = score.tolerance
+        if self.deviations is None:  # its tolerance says nothing of its rounding
+            try:
+                noise = scores.SIGMAS * scores.sigma_of(self._deviations(FINEST, _STAGES[0][0]))
+            except OracleError:
+                return False
+        return bool((size <= self.step.maximum(_RESIDUE * noise)).all())
 
     def _model(self, level: str) -> Model:
         return model_for(self.settings, self.expected.inputs.case.dtype, level)
@@ -140,6 +185,7 @@ class TensorJudge:
         return deviations if self.ignored is None else deviations.masked_fill(self.ignored, 0)
 
     def _score(self, deviations: torch.Tensor) -> Score:
+        self.deviations = deviations
         return scores.modelled(self.error, self.exact, self.step, deviations, self.dtype)
 
     def _modelled(self, model: Model, sides: Callable[[], torch.Tensor] | None) -> Score:

@@ -5,20 +5,22 @@ from functools import cache
 
 import torch
 
+from kverify._dtypes import bits
 from kverify._execute.execute import Observed
-from kverify._execute.guards import bits
 from kverify._findings import HISTORY, Finding
 from kverify._judge.kinks import one_sided_gradients
+from kverify._judge.scope import Scope
 from kverify._judge.structure import output_findings, tensor_findings
 from kverify._judge.values import Judged, TensorJudge
 from kverify._names import SAVED
 from kverify._oracle.expected import Expectation, Expected
+from kverify._poison import is_poison
 
 _STALE = "the call before gave the very same result for other values, as a cache or a constant would"
 
 
 def judge(
-    observed: Observed, expected: Expected, ignored: Mapping[str, torch.Tensor], not_fused: Collection[str]
+    observed: Observed, expected: Expected, scope: Scope, not_fused: Collection[str]
 ) -> tuple[dict[str, Judged], list[Finding]]:
     """`not_fused` names the tensors that earlier cases have shown not to meet that level."""
     if observed.outputs is None:
@@ -28,47 +30,43 @@ def judge(
     if not_fused and expected.inputs.weights:  # one of so many would nearly always keep the search going
         not_fused = expected.owed
     judged = {
-        name: TensorJudge(name, observed.outputs[name], exact, ignored.get(name), expected).judge(
-            name not in not_fused
-        )
+        name: TensorJudge(name, observed.outputs[name], exact, scope, expected).judge(name not in not_fused)
         for name, exact in expected.outputs.items()
         if exact.numel()
     }
     if observed.gradients is not None:
-        gradients, findings = judge_gradients(observed.gradients, expected, ignored, not_fused)
+        gradients, findings = judge_gradients(observed.gradients, expected, scope, not_fused)
         judged |= gradients
     findings = [result.finding for result in judged.values() if result.finding] + findings
     findings = [each.adding(HISTORY, _STALE) if each.tensor in observed.stale else each for each in findings]
     if not findings and observed.gradients is not None and observed.repeated is not None:
-        findings = judge_repeat(observed.gradients, observed.repeated, expected, ignored)
+        findings = judge_repeat(observed.gradients, observed.repeated, expected, scope)
     return judged, findings
 
 
 def judge_gradients(
     gradients: Mapping[str, torch.Tensor | None],
     expected: Expectation,
-    ignored: Mapping[str, torch.Tensor],
+    scope: Scope,
     not_fused: Collection[str],
 ) -> tuple[dict[str, Judged], list[Finding]]:
     judged, findings, present = {}, [], {}
     for name, got in gradients.items():
         exact = expected.gradients[name]
         if got is None:
-            findings += [_missing(name)] if exact is not None and bool(exact.any()) else []
+            findings += [_missing(name)] if exact is not None and bool(exact.nan_to_num(0).any()) else []
         elif exact is None:
             findings += [_spurious(name)] if bool(got.any()) else []
         elif wrong := tensor_findings(name, got, exact):
             findings += wrong
-        elif exact.numel():
+        elif exact.numel() and not _is_void(name, got, scope):
             present[name] = got, exact
     sides = cache(
         lambda: one_sided_gradients(expected, {n: got.to(x.device) for n, (got, x) in present.items()})
     )
     for name, (got, exact) in present.items():
         own_sides = (lambda name=name: sides()[name]) if expected.has_kinks else None
-        judged[name] = TensorJudge(name, got, exact, ignored.get(name), expected).judge(
-            name not in not_fused, own_sides
-        )
+        judged[name] = TensorJudge(name, got, exact, scope, expected).judge(name not in not_fused, own_sides)
         if judged[name].finding and expected.is_costly:  # each further conviction would take many replays
             break
     return judged, findings
@@ -78,7 +76,7 @@ def judge_repeat(
     first: Mapping[str, torch.Tensor | None],
     second: Mapping[str, torch.Tensor | None],
     expected: Expectation,
-    ignored: Mapping[str, torch.Tensor],
+    scope: Scope,
 ) -> list[Finding]:
     """Atomics may change the last bits, so a second pass that differs is judged like the first."""
 
@@ -86,7 +84,7 @@ def judge_repeat(
         return a is b if a is None or b is None else torch.equal(bits(a), bits(b))
 
     changed = {name: got for name, got in second.items() if not same(first[name], got)}
-    judged, findings = judge_gradients(changed, expected, ignored, not_fused=changed)
+    judged, findings = judge_gradients(changed, expected, scope, not_fused=changed)
     return [
         Finding(
             "overwritten",
@@ -100,6 +98,11 @@ def judge_repeat(
         )
         for finding in [*(result.finding for result in judged.values() if result.finding), *findings][:1]
     ]
+
+
+def _is_void(name: str, got: torch.Tensor, scope: Scope) -> bool:
+    """Whether a gradient has nothing to judge: it is written, and undefined throughout."""
+    return name in scope.undefined and bool(scope.undefined[name].all()) and not is_poison(got).any()
 
 
 def _missing(name: str) -> Finding:

@@ -83,7 +83,7 @@ class Hunt:
             is_planted = any(source.text == mutant.text for each in lowered for source in each.sources)
             return Fate.SAME if is_planted else Fate.UNSUPPORTED, 0
         if verdict.findings:
-            applicable = KnownFaults(description.pair).applicable(inputs)
+            applicable = KnownFaults(description.pair, self._retrials.device).applicable(inputs)
             if any(excuse(finding, applicable) is None for finding in verdict.findings):
                 return Fate.CAUGHT, 0
             if any(finding.ends_sweep for finding in verdict.findings):

@@ -13,6 +13,7 @@ from kverify._oracle.lifting import Lift
 from kverify._oracle.model import Model
 from kverify._oracle.replay import Replay
 from kverify._oracle.upstream import masks_of, upstream_of
+from kverify._oracle.watching import Watch
 from kverify._sweep.limits import Meter
 from kverify._sweep.placing import Inputs, Placed, lifted
 from kverify._trees import named_outputs
@@ -85,11 +86,13 @@ class Expected(Expectation):
 
     def _evaluate(self, meter: Meter, upstream: Mapping[str, Placed] | None) -> None:
         pair, inputs, device = self.pair, self.inputs, self.device
-        mode = Lift(device, meter)
+        mode = Watch(device, meter, for_nan=inputs.has_infinity)
         run = Run(pair, inputs, mode, self._saves_copies)
         self.outputs = {name: output.detach() for name, output in run.forward().items()}
         self.returned = list(run.outputs)
         self.masks = masks_of(pair, inputs, {name: x.shape for name, x in self.outputs.items()}, device)
+        # Whether the outputs come from a NaN that an infinite input made, or from an undefined cast.
+        self.rests_on_nan = mode.made_nan or (mode.cast_non_finite and self._depends_on_cast())
         if upstream is None:
             upstream = {
                 name: upstream_of(pair, inputs, name, self.outputs[name].shape, self.masks.get(name))
@@ -97,12 +100,27 @@ class Expected(Expectation):
             }
         self.upstream = dict(upstream)
         self.gradients = run.backward(self._lifted_upstream())
+        self.backward_made_nan = mode.made_nan
         shapes = {name: x.shape for name, x in self.gradients.items() if x is not None}
         self.masks |= masks_of(pair, inputs, shapes, device)
         self.work = meter.work
         # The bytes that one sample adds to a replay, in which an op holds a few copies of its result.
         self.footprint = meter.peak + 3 * meter.largest
         self.has_kinks = bool(mode.ops & KINKED)
+
+    def _depends_on_cast(self) -> bool:
+        """With finite inputs, a reference may well cast a NaN and then discard it."""
+        if self.inputs.has_infinity:
+            return True
+        run = Run(self.pair, self.inputs, Watch(self.device, stand_in=1), self._saves_copies)
+        for name, other in run.forward().items():
+            exact = self.outputs[name]
+            if other.shape != exact.shape:
+                return True
+            differs = (other != exact) & ~(other.isnan() & exact.isnan())
+            if (differs & self.masks.get(name, True)).any():
+                return True
+        return False
 
     @property
     def owed(self) -> list[str]:
@@ -124,15 +142,15 @@ class Expected(Expectation):
     def _lifted_upstream(self) -> dict[str, torch.Tensor]:
         return {name: lifted(placed.values, self.device) for name, placed in self.upstream.items()}
 
-    def native_dtypes(self) -> dict[str, torch.dtype]:
-        """The dtypes that the reference returns when it is given the kernel's own, if it takes those."""
+    def native_outputs(self) -> dict[str, torch.Tensor]:
+        """What the reference returns when it is given the kernel's own dtypes, if it takes those."""
         values = {
             name: placed.values.to(self.device, copy=True) for name, placed in self.inputs.tensors.items()
         }
         try:
             with torch.no_grad():
                 outputs = named_outputs(self.pair.reference(self.inputs.bind(values)))
-            return {name: output.dtype for name, output in outputs.items()}
+            return {name: output.to(self.device) for name, output in outputs.items()}
         except Exception:
             return {}
 

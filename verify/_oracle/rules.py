@@ -30,6 +30,7 @@ Samples = Sequence[torch.Tensor | None]  # for each result of an op; None where 
 _POWER_LIKE = ("div", "reciprocal", "rsqrt", "sqrt")  # noise in the argument is only more noise in the result
 _PARTIAL = ("acos", "acosh", "asin", "atanh", "log", "log10", "log1p", "log2", "pow", "rsqrt", "sqrt")
 _ROUNDING = (Kind.MULTIPLY, Kind.FUNCTION, Kind.SUM)
+_WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)
 _ROUTE = 8  # roundings in a row, over which a kernel's backward pass may part from autograd's
 
 
@@ -123,6 +124,8 @@ class Rules:
             if self.backward and not op.noisy and torch.equal(source.to(op.asked).double(), source):
                 return None  # an upstream gradient that has this dtype already
             return self.noise.round(self.shadows.read(source).double(), Format.of(op.asked))
+        if result.dtype == torch.float64 and source.dtype in _WIDE_INTEGERS and not op.noisy:
+            return self._from_integers(result)
         if not op.noisy:
             return None
         quantises = is_inexact(source) and not is_inexact(result)
@@ -131,6 +134,12 @@ class Rules:
             limits = torch.finfo(result.dtype) if result.is_floating_point() else torch.iinfo(result.dtype)
             samples = samples.clamp(limits.min, limits.max)
         return samples.to(result.device, result.dtype, copy=True)
+
+    def _from_integers(self, exact: torch.Tensor) -> torch.Tensor | None:
+        """Past 2^24, fp32 rounds an integer."""
+        if not (rounded := exact.float() != exact).any():
+            return None
+        return torch.where(rounded, self.noise.round(exact[None], SINGLE), exact)
 
     def _step(self, op: Op) -> Samples:
         return [self.batch.pointwise(op, self._magnified) if op.noisy else None]

@@ -24,6 +24,9 @@ _ROUNDING_ALIKE, _UNKNOWN, _ROUNDING_ANEW = 1.5, 1.9, 30.0
 def growth(old: TensorResult, new: TensorResult, same_cases: bool) -> str | None:
     """`same_cases` says that both runs had one seed and one profile."""
     pairs = [(before, new.probes[key]) for key, before in old.probes.items() if key in new.probes]
+    # Reports without a digest are from a sweep with other sizes and values, so only like cases tell anything.
+    if bool(old.case_digest) != bool(new.case_digest) and len(pairs) < min(_ENOUGH, len(new.probes)):
+        return None
     if factor := _typical_growth(old, new, pairs):
         return (
             f"its typical error is {number(factor)} times what it was"
@@ -35,14 +38,18 @@ def growth(old: TensorResult, new: TensorResult, same_cases: bool) -> str | None
         return _worst_growth(old, new, "norm_rel", _ROUNDING_ANEW if is_small else _UNKNOWN)
     if not same_cases or old.probes.keys() != new.probes.keys():
         return None
+    # The kernel guides some of the sizes, and the worst of other cases may be any amount worse.
+    has_same_worst = old.case_digest == new.case_digest
     if any(before > _SAME_ROUNDING * after for before, after in pairs):
-        return _worst_growth(old, new, "norm_rel", _ROUNDING_ANEW)
+        return _worst_growth(old, new, "norm_rel", _ROUNDING_ANEW) if has_same_worst else None
     # Nothing fell, so what rose is no noise: it is a code path that only some cases take.
     usual = statistics.median(before for before, _ in pairs)
     if risen := [after for before, after in pairs if after > _ROUNDING_ALIKE * max(before, usual)]:
         return (
             f"it rose in {len(risen)} of {len(pairs)} like cases, to {number(max(risen))}, and fell in none"
         )
+    if not has_same_worst:
+        return None
     return _worst_growth(old, new, "norm_rel", _ROUNDING_ALIKE) or _worst_growth(old, new, "max_ulp", 4)
 
 

@@ -80,7 +80,7 @@ def _result(result: CheckResult) -> dict[str, Any]:
     lines = {
         "declared": result.declared,
         "notes": result.notes,
-        "unreached": [*result.unreached_lines, *result.unreached_configs],
+        "unreached": words.unreached_in(result),
     }
     return {name: [words.printable(line) for line in each] for name, each in lines.items()} | {
         "dtype": words.short_dtype(result.dtype),

@@ -50,6 +50,7 @@ class TensorResult(Figures):
     # By dim: size, norm_rel, tolerance and tolerance_used.
     by_size: Mapping[str, Sequence[tuple[int, float, float, float]]] = field(default_factory=dict)
     probes: Mapping[str, float] = field(default_factory=dict)  # norm_rel, in cases that every seed runs
+    case_digest: str = ""  # equal for equal lists of cases
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,9 @@ class CheckResult:
     notes: Sequence[str] = ()
     unreached_lines: Sequence[str] = ()  # of the kernels, known on the CPU only
     unreached_configs: Sequence[str] = ()
+    single_trip_loops: Sequence[str] = ()  # those that never went round twice
+    single_program_axes: Sequence[str] = ()  # the grid axes that a kernel reads, and that never had two
+    largest_case: Mapping[str, int] = field(default_factory=dict)  # its sizes, by dim
     device: str = ""
     seconds: float = 0.0
     gpu: str | None = None

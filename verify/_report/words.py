@@ -66,7 +66,8 @@ def counts(result: CheckResult) -> str:
     parts += [f"{count} {reason}" for reason, count in result.not_compared.items()]
     if result.remembered:
         parts.append(f"{result.remembered} remembered")
-    return ", ".join(parts)
+    largest = " ".join(f"{dim}={size}" for dim, size in result.largest_case.items())
+    return ", ".join(parts) + (f"; the largest has {largest}" if largest and result.cases > 1 else "")
 
 
 def verdicts(results: Iterable[CheckResult]) -> dict[str, str]:
@@ -97,10 +98,19 @@ def headline(results: Sequence[CheckResult], partial: bool) -> str:
     return f"{plural(ran, 'check')} passed{known}{skipped}"
 
 
+def unreached_in(result: CheckResult) -> list[str]:
+    return [
+        *result.unreached_lines,
+        *result.unreached_configs,
+        *(f"a second trip of {line}" for line in result.single_trip_loops),
+        *(f"a second program of {axis}" for axis in result.single_program_axes),
+    ]
+
+
 def unreached(results: Sequence[CheckResult]) -> list[str]:
     """Of one check. A branch for one dtype is no gap, so this is only what no dtype reached."""
     swept = [result for result in results if result.status in ("passed", "xfailed")]
-    gaps = [[*result.unreached_lines, *result.unreached_configs] for result in swept]
+    gaps = [unreached_in(result) for result in swept]
     return [line for line in gaps[0] if all(line in each for each in gaps)] if gaps else []
 
 

@@ -40,7 +40,7 @@ def _levels(inputs: Inputs, upstream: Mapping[str, Placed]) -> Iterator[tuple[st
             placed.geometry.strides == dense_strides(placed.values.shape) and not placed.geometry.offset
         )
         yield "layouts", name, CONTIGUOUS if is_dense else case.layouts.get(name, "as given")
-        if placed.values.is_floating_point():
+        if placed.values.is_floating_point() or name in case.values:
             yield "values", name, case.values.get(name, NORMAL)
     for name, value in inputs.arguments.items():
         if isinstance(value, bool | int | float | str | None):

@@ -7,7 +7,8 @@ from kverify._report.words import some
 from kverify._run.diagnosis import Diagnosis, diagnose, pattern_lines, symptoms_in
 from kverify._run.remedies import spoken
 from kverify._run.trial import Verdict
-from kverify._sweep.layouts import dense_strides
+from kverify._sweep.case import Case
+from kverify._sweep.layouts import EXPANDED, dense_strides
 from kverify._sweep.placing import Inputs, Placed
 from kverify.errors import DescriptionError, OracleError, UnsupportedError
 
@@ -24,6 +25,9 @@ _PATTERNS = {
     "constant": "with constant rows",
     "neg_inf": "with leading runs of -inf",
     "nan": "with a NaN",
+    "neg_nan": "with a NaN whose sign bit is set",
+    "uniform": "over its whole range",
+    "ends": "with the ends of its range",
 }
 
 
@@ -32,6 +36,19 @@ def _layout(name: str, layout: str, placed: Placed) -> list[str]:
     if strides == dense_strides(placed.values.shape):
         return [f"{name} starts {offset} element{'s' * (offset != 1)} off an aligned address"] * bool(offset)
     return [f"{name} {layout}{', ' * bool(layout)}strides {strides}"]
+
+
+def _patterns(case: Case) -> list[str]:
+    return [f"{spoken(name)} {_PATTERNS.get(pattern, pattern)}" for name, pattern in case.values.items()]
+
+
+def describe_values(case: Case) -> str:
+    """What is special about a case's values or, failing that, about its sizes."""
+    if case.values:
+        return some(_patterns(case))
+    single = [f"{name} = 1" for name, size in case.sizes.items() if size == 1]
+    expanded = [f"{spoken(name)} expanded" for name, layout in case.layouts.items() if layout == EXPANDED]
+    return some(single + expanded) or "ordinary values"
 
 
 def describe_case(inputs: Inputs, upstream: dict[str, Placed]) -> str:
@@ -52,7 +69,7 @@ def describe_case(inputs: Inputs, upstream: dict[str, Placed]) -> str:
             parts.append(f"{name} = {placed.values.tolist()}")
     for placed in list(upstream.values())[:1]:
         parts += _layout("upstream gradient", case.layouts.get(UPSTREAM, ""), placed)
-    parts += [f"{spoken(name)} {_PATTERNS.get(pattern, pattern)}" for name, pattern in case.values.items()]
+    parts += _patterns(case)
     parts += [f"no gradient asked of {some(case.frozen)}"] * bool(case.frozen)
     parts += [f"no upstream gradient for {', '.join(case.unused)}"] * bool(case.unused)
     parts += ["under no_grad"] * case.no_grad + ["the first call, which tunes"] * case.first_call

@@ -17,9 +17,8 @@ from kverify._run.remedies import ENLARGED, looser_remedies, plainer_remedies, r
 from kverify._run.trial import Verdict, run_trial
 from kverify._sweep.case import Case, Outcome, encode
 from kverify._sweep.inputs import build_inputs
-from kverify._sweep.limits import OverBudget
 from kverify._sweep.placing import Inputs
-from kverify._sweep.profiles import Budget
+from kverify._sweep.profiles import Budget, OverBudget
 from kverify._sweep.shrinking import shrink
 from kverify._sweep.space import Space
 from kverify.errors import KverifyError

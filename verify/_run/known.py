@@ -2,31 +2,37 @@
 
 from collections import Counter
 
+import torch
+
 from kverify._describe.calls import call_by_name
 from kverify._describe.pair import Pair
 from kverify._describe.specs import KnownFault
+from kverify._execute.call import kernel_tensors
 from kverify._execute.guards import Guarded
 from kverify._findings import Finding
 from kverify._names import covers
 from kverify._sweep.placing import Inputs
+from kverify._triton import watch
 from kverify.errors import DescriptionError
 
 
 class KnownFaults:
-    def __init__(self, pair: Pair) -> None:
-        self.pair = pair
+    def __init__(self, pair: Pair, device: str) -> None:
+        self.pair, self.device = pair, device
         self.chances: Counter[KnownFault] = Counter()
         self.seen: set[KnownFault] = set()
 
     def applicable(self, inputs: Inputs) -> list[KnownFault]:
-        """Those whose condition holds. It sees the tensors with the strides that the kernel saw."""
+        """Those whose condition holds. It sees the tensors, and the gradient mode, as the kernel did."""
         faults = self.pair.settings.known_faults
         if not any(fault.when for fault in faults):
             return list(faults)
-        tensors = {name: Guarded(placed, "cpu").tensor for name, placed in inputs.tensors.items()}
-        scope = inputs.scope(self.pair.defaults, tensors)
+        guarded = {name: Guarded(placed, self.device) for name, placed in inputs.given.items()}
+        tensors, _ = kernel_tensors(self.pair, inputs, guarded)
+        scope = inputs.scope(self.pair.defaults, tensors) | {name: tensors[name] for name in inputs.buffers}
         try:
-            return [fault for fault in faults if fault.when is None or call_by_name(fault.when, scope)]
+            with watch(self.device), torch.set_grad_enabled(not inputs.case.no_grad):
+                return [fault for fault in faults if fault.when is None or call_by_name(fault.when, scope)]
         except Exception as error:
             raise DescriptionError(f"the `when` of a known fault raised {error!r}.") from error
 

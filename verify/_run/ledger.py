@@ -15,6 +15,7 @@ from kverify._report.results import CheckResult, Problem, Status, paragraph
 from kverify._run.census import Census
 from kverify._run.known import KnownFaults, excuse
 from kverify._run.pictures import Pictures
+from kverify._run.summing import sizes_of
 from kverify._run.tally import Tally
 from kverify._run.trial import Verdict
 from kverify._sweep.case import Outcome
@@ -35,14 +36,14 @@ class Ledger:
         gpu = torch.cuda.get_device_name() if device == "cuda" else None
         self.blank = CheckResult(name, dtype_name(dtype), "error", device=device, gpu=gpu)
         self.title = self.blank.title
-        self.tally, self.known = Tally(), KnownFaults(pair)
+        self.tally, self.known = Tally(), KnownFaults(pair, device)
         self.census, self.pictures = Census(), Pictures(pair)
         self.sightings: dict[object, Sighting] = {}
         self.started = time.perf_counter()
 
     def enter(self, inputs: Inputs, verdict: Verdict) -> bool:
         """Returns whether the verdict ends the sweep."""
-        self.tally.add(inputs.case, verdict)
+        self.tally.add(inputs, verdict)
         if verdict.outcome is Outcome.COMPARED:
             self.census.add(inputs, verdict.upstream)
             self.pictures.offer(inputs)
@@ -110,6 +111,9 @@ class Ledger:
             notes=[*notes, *self.tally.notes(), *self.pictures.notes()],
             unreached_lines=self.tally.coverage.unreached_lines() * complete,
             unreached_configs=self.tally.coverage.unreached_configs() * complete,
+            single_trip_loops=self.tally.single_trip_loops() * complete,
+            single_program_axes=self.tally.single_program_axes() * complete,
+            largest_case=sizes_of(self.tally.largest[1]) if self.tally.largest else {},
             coverage=self.census.counts(),
             pictures=self.pictures.drawn(),
             seconds=round(time.perf_counter() - self.started, 2),

@@ -39,7 +39,7 @@ def plainer_remedies(space: Space, case: Case, passes: Passes) -> Iterator[str]:
             else:
                 yield {
                     "layouts": f"{spoken(name)} is contiguous",
-                    "values": f"{spoken(name)} is unit-normal",
+                    "values": f"{spoken(name)} is {'small' if name in space.integers else 'unit-normal'}",
                     "frozen": "every argument requires a gradient",
                     "unused": "every output is used",
                     "no_grad": "gradients are on",

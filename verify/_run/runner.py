@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from kverify._describe.description import Description
-from kverify._execute.recompiles import forget_compiled, notes_on_compiles
 from kverify._names import SAVED
 from kverify._report.results import CheckResult, Problem
 from kverify._run import explain
@@ -14,8 +13,10 @@ from kverify._run.heap import keeping_freed_memory
 from kverify._run.inquiry import Inquiry
 from kverify._run.ledger import Ledger, Sighting
 from kverify._run.options import Options, choose_device
-from kverify._run.trial import Verdict, run_trial
+from kverify._run.power import weakness
+from kverify._run.trial import Verdict, probe_case, run_trial
 from kverify._sweep.case import Case, Outcome, encode
+from kverify._sweep.fitting import Attempt
 from kverify._sweep.inputs import build_inputs
 from kverify._sweep.layouts import EXPANDED
 from kverify._sweep.memory import Memory
@@ -58,16 +59,13 @@ class Runner:
     def run(self) -> CheckResult:
         sweep = Sweep(self.space, self, self.dtype, self.options.seed, self.device)
         error, weaknesses, notes, complete = None, [], [], False
-        forget_compiled()
         try:
             self._recall()
             sweep.run()
             excused = {fault.tensor for fault in self.ledger.known.seen}
-            weakness = self.ledger.tally.weakness(self.space.profile.minimum, excused)
+            weak = weakness(self.ledger.tally, self.space.profile.minimum, excused, sweep.starved)
             weaknesses = (
-                [weakness]
-                if weakness
-                else self.ledger.known.absent(1 if self.space.profile.pairs else _CHANCES)
+                [weak] if weak else self.ledger.known.absent(1 if self.space.profile.pairs else _CHANCES)
             )
             notes, complete = sweep.gaps(), True
         except _Enough:
@@ -75,12 +73,7 @@ class Runner:
         except Exception as raised:
             error = self._error(raised)
         result = self.ledger.result(self._shrunk, weaknesses, error, notes, complete)
-        return replace(
-            result,
-            notes=[*result.notes, *notes_on_compiles()],
-            remembered=self.remembered,
-            declared=self.description.declarations(),
-        )
+        return replace(result, remembered=self.remembered, declared=self.description.declarations())
 
     def replay(self, case: Case) -> CheckResult:
         error = None
@@ -94,15 +87,8 @@ class Runner:
         result = self.ledger.result(lambda sighting: self.inquiry.problem(sighting, "case"), error=error)
         return replace(result, declared=self.description.declarations())
 
-    def attempt(self, case: Case, budget: Budget | None) -> Outcome:
-        self.current = None
-        # A write to an expanded tensor has no meaning, and its wrong values would hide real ones.
-        written = self.ledger.overwritten()
-        layouts = {
-            name: layout for name, layout in case.layouts.items() if layout != EXPANDED or name not in written
-        }
-        case = replace(case, layouts=layouts)
-        self.progress(self.ledger.title, f"{self.ledger.tally.compared} cases", encode(case))
+    def attempt(self, case: Case, budget: Budget | None) -> Attempt:
+        case = self._announced(case)
         self.current = inputs = build_inputs(self.description, case, budget)
         verdict = self.trial(inputs, budget)
         self.outputs += [name for name in verdict.upstream if name not in self.outputs]
@@ -112,7 +98,21 @@ class Runner:
             group.cases.append(case)
         if self.ledger.enter(inputs, verdict):
             raise _Enough
-        return verdict.outcome
+        return Attempt(case, verdict.outcome, verdict.extents)
+
+    def probe(self, case: Case, budget: Budget) -> Attempt:
+        return probe_case(self.description, self._announced(case), self.device, budget)
+
+    def _announced(self, case: Case) -> Case:
+        """A write to an expanded tensor has no meaning, and its wrong values would hide real ones."""
+        self.current = None
+        written = self.ledger.overwritten()
+        layouts = {
+            name: layout for name, layout in case.layouts.items() if layout != EXPANDED or name not in written
+        }
+        case = replace(case, layouts=layouts)
+        self.progress(self.ledger.title, f"{self.ledger.tally.compared} cases", encode(case))
+        return case
 
     def trial(self, inputs: Inputs, budget: Budget | None) -> Verdict:
         pair = self.description.pair

@@ -29,6 +29,7 @@ def summed(name: str, cases: Sequence[Case], judged: Sequence[Judged]) -> Tensor
         bound=max((j.bound for j in judged), key=_LOOSENESS.index),
         by_size=_by_size(cases, figures),
         probes=_probes(cases, figures),
+        case_digest=f"{zlib.crc32(' '.join(map(encode, cases)).encode()):08x}",
     )
 
 

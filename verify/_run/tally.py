@@ -3,14 +3,16 @@
 import statistics
 from collections import Counter
 
-from kverify._findings import Finding
 from kverify._judge.values import Judged
 from kverify._names import LEVELS
 from kverify._report.results import TensorResult
+from kverify._report.words import plural
+from kverify._run.explain import describe_case, describe_values
 from kverify._run.summing import summed
 from kverify._run.trial import Verdict
 from kverify._sweep.case import Case, Outcome
-from kverify._triton import Coverage
+from kverify._sweep.placing import Inputs
+from kverify._triton import Coverage, Site
 
 _NOT_COMPARED = {
     Outcome.REFUSED: "refused",
@@ -26,14 +28,28 @@ class Tally:
         self.outcomes: Counter[Outcome] = Counter()
         self.judged: dict[str, list[Judged]] = {}
         self.cases: dict[str, list[Case]] = {}  # in step with `judged`
+        self.owed: Counter[str] = (
+            Counter()
+        )  # the cases that the kernel ran in which the reference has a tensor
         self.not_fused: set[str] = set()
         self.refusals: Counter[str] = Counter()
         self.warnings: dict[str, None] = {}
         self.without_triton = 0  # compared cases
         self.coverage = Coverage()
+        self.extents: dict[Site, int] = {}  # the most programs or trips, in a compared case
+        self.largest: tuple[int, Case] | None = None  # the compared case with the most elements
+        self.reference_nan: dict[str, Counter[str]] = {}  # by tensor: cases, by their finite inputs in words
+        self.nan_gradients: dict[str, str] = {}  # by tensor: a case of ordinary inputs, in words
 
-    def add(self, case: Case, verdict: Verdict) -> None:
+    def add(self, inputs: Inputs, verdict: Verdict) -> None:
+        case = inputs.case
         self.outcomes[verdict.outcome] += 1
+        if verdict.outcome is Outcome.COMPARED:
+            self._add_compared(inputs, verdict)
+        for name in verdict.reference_nan[:1]:
+            self.reference_nan.setdefault(name, Counter())[describe_values(case)] += 1
+        if verdict.nan_gradient:
+            self.nan_gradients.setdefault(verdict.nan_gradient, describe_case(inputs, {}))
         for name in verdict.owed:
             self.judged.setdefault(name, [])
         for name, judged in verdict.tensors.items():
@@ -47,6 +63,27 @@ class Tally:
             self.without_triton += verdict.outcome is Outcome.COMPARED and not verdict.launches.count
             self.coverage = self.coverage.merge(verdict.launches.coverage)
             self.warnings |= dict.fromkeys(verdict.launches.warnings)
+
+    def _add_compared(self, inputs: Inputs, verdict: Verdict) -> None:
+        self.owed.update(verdict.owed)
+        elements = sum(placed.values.numel() for placed in inputs.tensors.values())
+        if self.largest is None or elements > self.largest[0]:
+            self.largest = elements, inputs.case
+        for site, extent in verdict.extents.sites.items():
+            self.extents[site] = max(self.extents.get(site, 0), extent.count)
+
+    def single_trip_loops(self) -> list[str]:
+        """Each as `file:line: source`. A helper's loop counts for each line that calls it."""
+        return sorted(
+            {str(site.stack[0]) for site, count in self.extents.items() if site.stack and count < 2}
+        )
+
+    def single_program_axes(self) -> list[str]:
+        return [
+            f"{site.kernel}, axis {site.axis}"
+            for site, count in self.extents.items()
+            if not site.stack and count < 2
+        ]
 
     @property
     def compared(self) -> int:
@@ -69,36 +106,13 @@ class Tally:
             part *= self.without_triton < self.compared
             notes.append(f"the kernel launched no Triton code of its own{part}")
         notes += [f"refused with: {message}" for message, _ in self.refusals.most_common(1)]
+        for name, cases in self.reference_nan.items():
+            inputs = "; ".join(text for text, _ in cases.most_common(3))
+            notes.append(
+                f"the reference's {name} is NaN for finite inputs, and not judged there, in "
+                f"{plural(cases.total(), 'case')}: {inputs}"
+            )
         for name, judged in self.judged.items():
             if judged and (share := statistics.median(j.figures.loose_share for j in judged)) > _MOSTLY_LOOSE:
                 notes.append(f"in a typical case, the tolerance of {share:.0%} of {name} exceeds its value")
         return notes
-
-    def weakness(self, minimum: int, excused: set[str | None]) -> Finding | None:
-        """Why a check without findings still shows nothing. `excused` are the tensors with a known fault."""
-        counted = ", ".join(
-            [f"{self.compared} compared", *(f"{n} {why}" for why, n in self.not_compared().items())]
-        )
-        if self.compared < minimum:
-            return self._weak(None, f"fewer than {minimum} cases were compared", counted)
-        for name, judged in self.judged.items():
-            if not judged and name not in excused and not (name.startswith("grad.") and excused):
-                return self._weak(name, f"{name} was never compared", counted)
-            if judged and not any(j.has_power for j in judged):
-                cause = "its true value is zero or smaller than its tolerance, whatever the inputs"
-                advice = "widen `dims` or `values`, drop a hand-set atol, or rewrite what cancels"
-                details = (("cases", counted), ("likely cause", cause), ("what to do", advice))
-                return Finding(
-                    "weak", name, f"the check is too weak: zeros would pass for {name} in every case", details
-                )
-        return None
-
-    def _weak(self, tensor: str | None, title: str, counted: str) -> Finding:
-        if self.refusals.total() > self.outcomes[Outcome.UNDEFINED]:
-            cause = f"the kernel refuses its inputs: {self.refusals.most_common(1)[0][0]}"
-            advice = "narrow `dims`, `dtypes` or `layouts` to what it takes. With no backward, set grad=False"
-        else:
-            cause = "the reference or its gradient is NaN or overflows, or no tensors have these sizes"
-            advice = "describe the op's domain, as in kv.Tensor('... D', sign=1), and check `dims`"
-        details = (("cases", counted), ("likely cause", cause), ("what to do", advice))
-        return Finding("weak", tensor, f"the check is too weak: {title}", details)

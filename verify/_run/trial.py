@@ -6,23 +6,26 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from kverify._describe.description import Description
 from kverify._describe.pair import Pair
 from kverify._execute.choices import with_choices
 from kverify._execute.execute import Observed, execute
 from kverify._findings import Finding
-from kverify._judge.scope import Scope, scope_of
+from kverify._judge.scope import Scope, nan_from_finite, nan_over_a_range, scope_of
 from kverify._judge.slices import judge_slices
 from kverify._judge.values import Judged
 from kverify._judge.verdict import judge
 from kverify._oracle.expected import PASS_BYTES, Expected
 from kverify._oracle.slices import Slices, cuttable
-from kverify._sweep.case import Outcome
-from kverify._sweep.limits import Meter, OverBudget, OverMemory, memory_of, too_large
+from kverify._sweep.case import Case, Outcome
+from kverify._sweep.fitting import Attempt
+from kverify._sweep.inputs import build_inputs
+from kverify._sweep.limits import Meter, OverMemory, memory_of, too_large
 from kverify._sweep.placing import Inputs, Placed
-from kverify._sweep.profiles import Budget
+from kverify._sweep.profiles import Budget, OverBudget
 from kverify._threads import one_thread
-from kverify._triton import Launches
-from kverify.errors import OracleError
+from kverify._triton import Extents, Launches
+from kverify.errors import DescriptionError, OracleError, UnsupportedError
 
 _WITH_REPLAYS = 5  # times the memory of the reference alone
 
@@ -37,6 +40,12 @@ class Verdict:
     launches: Launches | None = None
     refusal: str | None = None
     observed: Observed | None = None  # unless the case is large
+    reference_nan: Sequence[str] = ()  # the tensors in which the reference gives NaN for these finite inputs
+    nan_gradient: str | None = None  # one of those that is NaN over a whole range of ordinary inputs
+
+    @property
+    def extents(self) -> Extents:
+        return self.launches.extents if self.launches else Extents()
 
 
 def run_trial(
@@ -63,10 +72,40 @@ def run_trial(
             raise
 
 
-def oracle_for(pair: Pair, inputs: Inputs, device: str, budget: Budget | None = None) -> Expected | Slices:
+def probe_case(description: Description, case: Case, device: str, budget: Budget) -> Attempt:
+    """Run the reference and the kernel, and judge no value. Raises `OverBudget` and `NoSuchShape`.
+
+    A size that a GPU cannot launch or compile is the kernel's limit, and counts as refused.
+    """
+    pair = description.pair
+    try:
+        inputs = build_inputs(description, case, budget)
+        with one_thread(unless=inputs.is_large):
+            expected = _within(budget, pair, with_choices(pair, inputs, device), device)
+            if (scope := scope_of(expected)) is None:
+                return Attempt(case, Outcome.UNDEFINED)
+            observed = observe(expected, scope, device)
+    except (DescriptionError, OracleError, UnsupportedError):
+        return Attempt(case, Outcome.UNDEFINED)
+    verdict = _verdict(observed, {}, [], (), {})
+    if observed.hit_limit:
+        return Attempt(case, Outcome.REFUSED)
+    is_broken = any(finding.ends_sweep for finding in observed.findings)
+    return Attempt(case, Outcome.CRASHED if is_broken else verdict.outcome, verdict.extents)
+
+
+def _within(budget: Budget, pair: Pair, inputs: Inputs, device: str) -> Expected:
     place = _place(inputs, device)
+    try:
+        return Expected(pair, inputs, place, Meter(budget, _room(place) if inputs.is_large else None))
+    except OverMemory:
+        raise OverBudget from None
+
+
+def oracle_for(pair: Pair, inputs: Inputs, device: str, budget: Budget | None = None) -> Expected | Slices:
     if budget is not None:
-        return Expected(pair, inputs, place, Meter(budget))
+        return _within(budget, pair, inputs, device)
+    place = _place(inputs, device)
     if not cuttable(inputs):
         return Expected(pair, inputs, place, Meter(room=_room(place)))
     with suppress(OverMemory):
@@ -100,8 +139,19 @@ def _room(device: torch.device) -> int:
 
 def hold_against(expected: Expected, device: str, not_fused: Collection[str]) -> Verdict:
     if (scope := scope_of(expected)) is None:
-        return Verdict(Outcome.UNDEFINED, owed=expected.owed)
-    return verdict_on(observe(expected, scope, device), expected, scope, not_fused)
+        return Verdict(Outcome.UNDEFINED, owed=expected.owed, reference_nan=nan_from_finite(expected))
+    verdict = verdict_on(observe(expected, scope, device), expected, scope, not_fused)
+    if not scope.undefined or verdict.outcome is not Outcome.COMPARED:
+        return verdict
+    names = nan_from_finite(expected)
+    ranged = (name for name in names if _is_ordinary(expected.inputs) and nan_over_a_range(expected, name))
+    return replace(verdict, reference_nan=names, nan_gradient=next(ranged, None))
+
+
+def _is_ordinary(inputs: Inputs) -> bool:
+    """With no value pattern, and no dim of 1, along which there is no variance."""
+    case = inputs.case
+    return not case.values and min([*case.sizes.values(), *case.leading], default=2) > 1
 
 
 def observe(expected: Expected, scope: Scope, device: str) -> Observed:
@@ -110,7 +160,7 @@ def observe(expected: Expected, scope: Scope, device: str) -> Observed:
 
 
 def verdict_on(observed: Observed, expected: Expected, scope: Scope, not_fused: Collection[str]) -> Verdict:
-    tensors, findings = judge(observed, expected, scope.ignored, not_fused)
+    tensors, findings = judge(observed, expected, scope, not_fused)
     verdict = _verdict(observed, tensors, findings, expected.owed, _upstream(expected, scope))
     return verdict if expected.inputs.is_large or expected.is_costly else replace(verdict, observed=observed)
 

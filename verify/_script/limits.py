@@ -27,7 +27,7 @@ def limits_of(expected: Expected, scope: Scope) -> dict[str, Limits]:
     """A result with a judge of its own is left out."""
     tensors = expected.outputs | (expected.gradients if scope.gradients else {})
     return {
-        name: _limits(name, exact, expected, scope.ignored.get(name))
+        name: _limits(name, exact, expected, scope.ignored(name))
         for name, exact in tensors.items()
         if exact is not None and exact.numel() and expected.pair.settings.output(name).judge is None
     }
@@ -38,7 +38,7 @@ def _limits(name: str, truth: torch.Tensor, expected: Expected, ignored: torch.T
     ignored = torch.zeros_like(truth, dtype=torch.bool) if ignored is None else ignored
     truth = truth.double().masked_fill(ignored, 0) if truth.is_floating_point() else truth
     exact = truth.double().nan_to_num(0, 0, 0)
-    if settings.by_hand and truth.is_floating_point():
+    if settings.by_hand:
         tolerance = (settings.atol or 0) + (settings.rtol or 0) * exact.abs()
         return Limits(truth, tolerance.masked_fill(ignored, math.inf))
     model = model_for(settings, inputs.case.dtype, settings.level(name))

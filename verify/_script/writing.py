@@ -24,9 +24,9 @@ from kverify._script.kernel import source_of
 from kverify._script.limits import limits_of
 from kverify._sweep.case import Case
 from kverify._sweep.inputs import build_inputs
-from kverify._sweep.limits import Meter, OverBudget
+from kverify._sweep.limits import Meter
 from kverify._sweep.placing import Inputs, Placed
-from kverify._sweep.profiles import Budget
+from kverify._sweep.profiles import Budget, OverBudget
 from kverify.errors import KverifyError, UsageError
 
 _MARK = "# Written by `kverify replay --script`."

@@ -6,14 +6,17 @@ wrapper that copies every other input hides whatever the kernel does with stride
 
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from kverify._sweep.case import Case
-from kverify._sweep.layouts import SLICED
+from kverify._sweep.layouts import SLICED, STRIDED, STRIDED_DIMS
+from kverify._sweep.narrowing import tensor_ranks
 from kverify._sweep.space import RANK, Space
 
 _ROUND = (64, 32, 128)
 _ODD = (5, 3, 2)
 _EQUAL = (64, 256)
+_MOST_CHOICES = 4
 
 
 def aligned_cases(space: Space, template: Case) -> Iterator[tuple[Case, list[str]]]:
@@ -28,14 +31,52 @@ def aligned_cases(space: Space, template: Case) -> Iterator[tuple[Case, list[str
         if kin in layouts
     ]
     for turn, layouts in enumerate(apart):
-        sizes = dict(zip(outer, itertools.cycle(_ODD))) | dict.fromkeys(inner, _ROUND[turn % len(_ROUND)])
-        yield _case(space, template, sizes, layouts, turn), inner
+        yield _with_round_rows(space, template, layouts, turn), inner
     # No block is ragged, and the sizes are equal: in two outer dims at a time, as for queries and keys.
     pairs = list(itertools.combinations(outer, min(len(outer), 2)))
     for turn in range(max([len(_EQUAL), *space.listed.values()]) if len(pairs) == 1 else len(_EQUAL)):
         for pair in pairs:
             sizes = dict.fromkeys(outer, 2) | dict.fromkeys([*inner, *pair], _EQUAL[turn % len(_EQUAL)])
             yield _case(space, template, sizes, {}, turn + 1), [*inner, *pair]
+
+
+def strided_cases(space: Space, template: Case) -> Iterator[tuple[Case, list[str]]]:
+    """Those that stride only the first dims: in each tensor alone and, with pairs, in all at once."""
+    inner = [name for name in space.domains if name in space.innermost]
+    kinds = {}
+    for name, rank in tensor_ranks(space.description).items():
+        if STRIDED in space.layouts[name]:
+            argument = space.description.arguments.get(name)
+            room = rank - max(argument.dense if argument else 0, 2)
+            kinds[name] = [kind for kind, count in STRIDED_DIMS.items() if count <= room]
+    chosen = [
+        {name: kind}
+        for turn, (name, own) in enumerate(kinds.items())
+        for kind in (own if space.profile.pairs else [own[turn % len(own)]])
+    ]
+    if space.profile.pairs and kinds:
+        turns = range(min(max([1, *space.listed.values()]), _MOST_CHOICES))
+        chosen += [{name: own[turn % len(own)] for name, own in kinds.items()} for turn in turns]
+    for turn, layouts in enumerate(chosen):
+        case = _with_round_rows(space, template, layouts, turn)
+        if space.description.leading:
+            case = replace(case, leading=max(space.description.leading, key=len))
+        elif case.leading:
+            case = replace(case, leading=(*(2, 3, 2)[: _leading_dims(space, layouts) - 1], case.leading[-1]))
+        yield case, inner
+
+
+def _leading_dims(space: Space, layouts: Mapping[str, str]) -> int:
+    """The fewest with which each of these layouts has two dims behind its strided ones."""
+    shapes = [argument.shape for argument in space.description.arguments.values() if argument.shape]
+    own = min(len(shape.sizes) for shape in shapes if shape.leading)
+    return max(max(STRIDED_DIMS[kind] for kind in layouts.values()) + 2 - own, 2)
+
+
+def _with_round_rows(space: Space, template: Case, layouts: Mapping[str, str], turn: int) -> Case:
+    outer = [name for name in space.domains if name not in space.innermost]
+    sizes = dict.fromkeys(space.domains, _ROUND[turn % len(_ROUND)]) | dict(zip(outer, itertools.cycle(_ODD)))
+    return _case(space, template, sizes, layouts, turn)
 
 
 def _case(
@@ -48,6 +89,6 @@ def _case(
         {name: space.domains[name].nearest(size) for name, size in sizes.items()},
         int(space.factors.get(RANK, (0,))[:2][-1]),
         {name: allowed[0] for name, allowed in space.layouts.items()} | dict(layouts),
-        {name: patterns[0] for name, patterns in space.patterns.items()},
+        {name: patterns[0] for name, patterns in space.allowed_values.items()},
         options,
     )

@@ -6,13 +6,12 @@ pair of size class and value pattern, in contiguous rows.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from kverify._sweep.layouts import CONTIGUOUS
-from kverify._sweep.space import ALONE, FOCUS, RANK, VALUES, Factor, Level, Row, Space
+from kverify._sweep.space import ALONE, FOCUS, RANK, VALUES, Choice, Factor, Level, Row, Space
 from kverify._sweep.values import NEG_INF, NORMAL
 
-Choice = tuple[Factor, Level]
 Goal = frozenset[Choice]
 
 _TRIES = 2  # of a pair
@@ -36,7 +35,7 @@ def _is_alone(choice: Choice) -> bool:
 class Covering:
     """Iterate over it for (goal, row), and `record` what came of each row before asking for the next."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, proven: Collection[Goal] = ()) -> None:
         self.space = space
         choices = [(factor, level) for factor, levels in space.factors.items() for level in levels]
         goals = [frozenset([choice]) for choice in choices if self._is_wanted_alone(choice)]
@@ -44,8 +43,9 @@ class Covering:
             goals += [
                 frozenset(pair) for pair in itertools.combinations(choices, 2) if self._is_wanted(*pair)
             ]
+        self.proven = set(proven)
+        goals = [goal for goal in goals if goal not in self.proven]
         self.open = dict.fromkeys(sorted(goals, key=lambda goal: any(map(_is_alone, goal))))
-        self.proven: set[Goal] = set()
         self.failures: Counter[Goal] = Counter()
         self.strikes: Counter[Choice] = Counter()
         self.barren: set[Choice] = set()
@@ -70,7 +70,7 @@ class Covering:
         for (factor, size_class), (other, level) in ((first, second), (second, first)):
             if _is_alone((factor, size_class)):
                 if size_class == "longest" and factor.name in self.space.innermost:
-                    return other.kind in ("values", "layout", "option")
+                    return other.kind in ("values", "integers", "layout", "option")
                 few = _FEW_PATTERNS[size_class]
                 return other == VALUES and level in (few if factor.name in self.space.innermost else few[:2])
         return True

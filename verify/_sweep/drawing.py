@@ -8,8 +8,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from kverify._sweep.case import Case
-from kverify._sweep.covering import Choice
-from kverify._sweep.space import RANK, VALUES, Factor, Space
+from kverify._sweep.space import RANK, VALUES, Choice, Factor, Space
 
 # Hypothesis mixes the constants of whichever modules are loaded into its draws, but only those from 100 up.
 # Drawing below that keeps a seed's cases the same in every process.
@@ -35,6 +34,7 @@ def _strategy(space: Space, template: Case, avoid: Collection[Choice]) -> st.Sea
     arguments = space.description.arguments
     layouts = {name: mostly_plain(Factor("layout", name), levels) for name, levels in space.layouts.items()}
     values = {name: mostly_plain(VALUES, levels) for name, levels in space.patterns.items()}
+    values |= {name: st.sampled_from(levels) for name, levels in space.integers.items()}
     options = {name: st.integers(0, argument.options - 1) for name, argument in arguments.items()}
     ranks: Any = space.factors.get(RANK, (0,))
     return st.builds(

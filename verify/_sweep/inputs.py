@@ -138,7 +138,7 @@ class _Builder:
         elif isinstance(argument.spec, Buffer):
             with poisoned_allocations():
                 blank = torch.empty(self.shapes[name], dtype=argument.spec.dtype or case.dtype)
-            return Blank(place(blank, layout, rng), argument.spec.result)
+            return Blank(place(blank, layout, rng, dense_dims=argument.dense), argument.spec.result)
         elif argument.build is not None:
             value = self._built(name, rng)
         else:
@@ -152,7 +152,9 @@ class _Builder:
             trained = weights.trainable(module) if wanted or (is_choice and not case.no_grad) else set()
             return Mounted(module, {key: place_densely(x, key in trained) for key, x in state.items()})
 
-        tree = place_tensors(value, name, lambda dense: place(dense, layout, rng, wanted), mount)
+        tree = place_tensors(
+            value, name, lambda dense: place(dense, layout, rng, wanted, argument.dense), mount
+        )
         return (
             self._padded(name, tree) if "masks" in argument.functions and isinstance(tree, Placed) else tree
         )
@@ -186,7 +188,7 @@ class _Builder:
         assert isinstance(spec, Tensor), "options are not filled"
         dtype = spec.dtype or case.dtype
         if not dtype.is_floating_point:
-            return values.fill_integers(spec, shape, dtype, rng)
+            return values.fill_integers(spec, shape, dtype, case.values.get(name, values.NORMAL), rng)
         mirrored = list(self.description.arguments).index(name) % 2 == 1
         scale: Any = self._ask(name, "scales") if callable(spec.scale) else spec.scale
         if not is_scale(scale):
@@ -222,7 +224,7 @@ class _Builder:
 
     @contextmanager
     def _seeded(self, rng: np.random.Generator, what: str) -> Iterator[None]:
-        meter = Meter(self.budget, None if self.budget else memory_of(_CPU))
+        meter = Meter(self.budget, memory_of(_CPU))
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad(), Metered(meter):
                 torch.default_generator.manual_seed(int(rng.integers(2**62)))

@@ -23,10 +23,6 @@ _MATMULS = ("mm", "bmm", "addmm", "baddbmm")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class OverBudget(BaseException):
-    """The case needs more work than it may take. No `except Exception` in a user's code can swallow this."""
-
-
 class OverMemory(BaseException):
     """Its argument is the bytes that would have been held at once."""
 
@@ -75,8 +71,8 @@ class Meter:
         if traits.is_view:
             return func(*args, **kwargs)
         foreseen = _foreseen(traits, args)
-        if self.budget is not None and (self.work > self.budget.work or foreseen > self.budget.largest):
-            raise OverBudget
+        if self.budget is not None:
+            self.budget.charge(self.work, foreseen)
         if not traits.is_mutable:
             self.admit(8 * foreseen)
         out = func(*args, **kwargs)

@@ -1,5 +1,6 @@
 """Failing cases, remembered between runs in a Hypothesis example database."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from hypothesis.database import DirectoryBasedExampleDatabase
@@ -7,9 +8,9 @@ from hypothesis.database import DirectoryBasedExampleDatabase
 from kverify._describe.description import Description
 from kverify._names import UPSTREAM
 from kverify._sweep.case import Case, decode, encode
-from kverify._sweep.layouts import KINDS_OF_PADDED, LAYOUTS
+from kverify._sweep.layouts import FAMILIES
 from kverify._sweep.space import Space
-from kverify._sweep.values import PATTERNS
+from kverify._sweep.values import INTEGER_PATTERNS, PATTERNS
 from kverify.errors import UsageError
 
 
@@ -45,9 +46,14 @@ def _is_within(space: Space, case: Case) -> bool:
     return (
         all(size in space.domains[name] for name, size in case.sizes.items())
         and (not listed or case.leading in listed)
-        and all(layout in space.layouts.get(name, ()) for name, layout in case.layouts.items())
-        and all(pattern in space.patterns.get(name, ()) for name, pattern in case.values.items())
+        and all(FAMILIES[layout] in space.layouts.get(name, ()) for name, layout in case.layouts.items())
+        and all(pattern in space.allowed_values.get(name, ()) for name, pattern in case.values.items())
     )
+
+
+def _patterns_of(description: Description, name: str) -> Collection[str]:
+    argument = description.arguments.get(name)
+    return PATTERNS if argument is None or argument.is_float else INTEGER_PATTERNS
 
 
 def validate_case(description: Description, case: Case) -> None:
@@ -61,8 +67,8 @@ def validate_case(description: Description, case: Case) -> None:
             {*case.layouts, *case.values, *case.options, *case.frozen} <= {*arguments, UPSTREAM}
         ),
         "it names an unknown layout or value pattern": not (
-            set(case.layouts.values()) <= {*LAYOUTS, *KINDS_OF_PADDED}
-            and set(case.values.values()) <= set(PATTERNS)
+            set(case.layouts.values()) <= FAMILIES.keys()
+            and all(pattern in _patterns_of(description, name) for name, pattern in case.values.items())
         ),
         "it picks an option past the end of its list": any(
             name not in arguments or number >= arguments[name].options

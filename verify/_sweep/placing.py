@@ -1,5 +1,6 @@
 """The inputs of one call, as dense values on the CPU plus the layout that the kernel will see."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -66,9 +67,28 @@ class Inputs:
     def is_large(self) -> bool:
         return sum(placed.values.numel() for placed in self.tensors.values()) > LARGE
 
+    @cached_property
+    def has_nan(self) -> bool:
+        return any(x.isnan().any() for x in self._non_finite)
+
+    @cached_property
+    def has_infinity(self) -> bool:
+        return any(x.isinf().any() for x in self._non_finite)
+
+    @cached_property
+    def _non_finite(self) -> list[torch.Tensor]:
+        floats = [placed.values for placed in self.tensors.values() if placed.values.is_floating_point()]
+        wide = [x if x.itemsize > 1 else x.float() for x in floats]
+        return [x for x in wide if x.numel() and not math.isfinite(x.abs().max())]
+
     @property
     def buffers(self) -> dict[str, Blank]:
         return {name: item for name, item in self.arguments.items() if isinstance(item, Blank)}
+
+    @property
+    def given(self) -> dict[str, Placed]:
+        """All that the kernel gets: `tensors`, and the buffers."""
+        return self.tensors | {name: blank.placed for name, blank in self.buffers.items()}
 
     @cached_property
     def weights(self) -> set[str]:
@@ -83,8 +103,7 @@ class Inputs:
     @property
     def shown(self) -> dict[str, Placed]:
         """The tensors that tell one case from another: buffers too, but no module's weights."""
-        own = {name: placed for name, placed in self.tensors.items() if name not in self.weights}
-        return own | {name: blank.placed for name, blank in self.buffers.items()}
+        return {name: placed for name, placed in self.given.items() if name not in self.weights}
 
     def bind(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """The arguments, with `tensors` in the places of the `Placed`."""
@@ -115,8 +134,14 @@ def generator(seed: int, name: str) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
-def place(dense: torch.Tensor, layout: str, rng: np.random.Generator, requires_grad: bool = False) -> Placed:
-    where = geometry(layout, dense.shape, int(rng.integers(2**16)))
+def place(
+    dense: torch.Tensor,
+    layout: str,
+    rng: np.random.Generator,
+    requires_grad: bool = False,
+    dense_dims: int = 0,
+) -> Placed:
+    where = geometry(layout, dense.shape, int(rng.integers(2**16)), min(dense_dims, dense.ndim))
     if 0 in where.strides:
         stored = tuple(slice(None) if stride else slice(1) for stride in where.strides)
         dense = dense[stored].expand(dense.shape)

@@ -69,7 +69,7 @@ def plainer_cases(space: Space, case: Case) -> Iterator[tuple[tuple[str, str], C
         if CONTIGUOUS in space.layouts.get(name, ()):
             yield ("layouts", name), replace(case, layouts=_without(case.layouts, name))
     for name in case.values:
-        if NORMAL in space.patterns.get(name, ()):
+        if NORMAL in space.allowed_values.get(name, ()):
             yield ("values", name), replace(case, values=_without(case.values, name))
     for name in case.options:
         yield ("options", name), replace(case, options=_without(case.options, name))

@@ -1,9 +1,10 @@
 """The factors of a sweep, their levels, and the case that a choice of levels stands for."""
 
+import copy
 import random
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kverify._describe.arguments import SCALAR_STEPS
 from kverify._describe.description import Description
@@ -12,18 +13,20 @@ from kverify._describe.settings import EVERY
 from kverify._describe.specs import Scalar
 from kverify._names import LEADING, UPSTREAM
 from kverify._sweep.case import Case
-from kverify._sweep.layouts import CONTIGUOUS
-from kverify._sweep.narrowing import allowed_layouts, allowed_patterns
+from kverify._sweep.layouts import CONTIGUOUS, STRIDED
+from kverify._sweep.narrowing import allowed_integer_patterns, allowed_layouts, allowed_patterns
 from kverify._sweep.profiles import Profile
 from kverify._sweep.values import NON_FINITE, NORMAL, PATTERNS
 
 
 class Factor(NamedTuple):
-    kind: str  # dim, leading, layout, option, values or focus
+    kind: str  # dim, leading, layout, option, values, focus, or integers for the values of such a tensor
     name: str = ""
 
 
+T = TypeVar("T")
 Level = str | int
+Choice = tuple[Factor, Level]
 Row = Mapping[Factor, Level]
 VALUES, FOCUS, RANK = Factor("values"), Factor("focus"), Factor("leading")
 
@@ -59,12 +62,34 @@ class Space:
         self.classes = {name: self._size_classes(name) for name in self.domains}
         self.layouts = allowed_layouts(description)
         self.patterns = allowed_patterns(description, profile)
+        self.integers = allowed_integer_patterns(description)
+        self.allowed_values = self.patterns | self.integers
         self.factors = self._factors()
         self.listed = {
             name: argument.options
             for name, argument in description.arguments.items()
             if argument.options > 1 and not argument.is_scalar
         }
+
+    @property
+    def free(self) -> list[str]:
+        """The dims whose sizes are not listed."""
+        return [name for name, domain in self.domains.items() if not domain.listed]
+
+    def within(self, domains: Mapping[str, Domain], refused: Collection[Choice]) -> "Space":
+        """The same space with these domains, and without the `refused` levels."""
+        space = copy.copy(self)
+        space.domains = self.domains | dict(domains)
+        space.classes = {name: space._size_classes(name) for name in space.domains}
+        space.layouts = {
+            name: tuple(each for each in layouts if (Factor("layout", name), each) not in refused) or layouts
+            for name, layouts in self.layouts.items()
+        }
+        space.factors = {
+            factor: tuple(level for level in levels if (factor, level) not in refused) or levels
+            for factor, levels in space._factors().items()
+        }
+        return space
 
     def _size_classes(self, dim: str) -> dict[Level, Sequence[int]]:
         domain = self.domains[dim]
@@ -95,7 +120,11 @@ class Space:
         if description.leading is not None:
             factors[RANK] = tuple(range(len(description.leading))) or (1, 2, 0, 3)
         factors |= {Factor("dim", name): tuple(classes) for name, classes in self.classes.items()}
-        factors |= {Factor("layout", name): layouts for name, layouts in self.layouts.items()}
+        for name, layouts in self.layouts.items():
+            # Beside layouts that stride every dim, the few aligned cases that have this one are enough.
+            paired = [each for each in layouts if each != STRIDED or "stepped" not in layouts]
+            factors[Factor("layout", name)] = tuple(paired)
+        factors |= {Factor("integers", name): patterns for name, patterns in self.integers.items()}
         for name, argument in description.arguments.items():
             if isinstance(argument.spec, Scalar):
                 factors[Factor("option", name)] = ("low", "between", "high")
@@ -126,7 +155,8 @@ class Space:
             sizes,
             int(row.get(RANK, 0)),
             {factor.name: str(level) for factor, level in row.items() if factor.kind == "layout"},
-            self.values(str(row[VALUES]), str(row[FOCUS])),
+            self.values(str(row[VALUES]), str(row[FOCUS]))
+            | {name: str(row[Factor("integers", name)]) for name in self.integers},
             options,
         )
 
@@ -158,6 +188,28 @@ class Space:
         arguments = [name for name in able if name != UPSTREAM]
         chosen = [focus] if focus in able else arguments[: 1 if pattern in NON_FINITE else None] or able
         return {name: pattern if name in chosen else patterns[0] for name, patterns in self.patterns.items()}
+
+    def plain(self, case: Case) -> Case:
+        """The case with its sizes and options, and the plainest layouts and values that it may have."""
+        return replace(
+            Case(case.dtype, case.sizes, case.leading, options=case.options, config=case.config),
+            layouts={name: each[0] for name, each in self.layouts.items() if each[0] != CONTIGUOUS},
+            values={name: each[0] for name, each in self.allowed_values.items() if each[0] != NORMAL},
+        )
+
+    def changed(self, case: Case, factor: Factor, level: Level, focus: str = EVERY) -> Case:
+        """The case with one factor at another level. That of a dim is a size."""
+        if factor == VALUES:
+            values = {**case.values, **self.values(str(level), focus)}
+            return replace(case, values={name: each for name, each in values.items() if each != NORMAL})
+        if factor.kind == "dim":
+            return resized(case, factor.name, int(level))
+        if factor.kind == "option":
+            number = {"low": 0, "between": SCALAR_STEPS // 2, "high": SCALAR_STEPS}.get(str(level), level)
+            return replace(case, options=_with(case.options, factor.name, int(number), 0))
+        if factor.kind == "layout":
+            return replace(case, layouts=_with(case.layouts, factor.name, str(level), CONTIGUOUS))
+        return replace(case, values=_with(case.values, factor.name, str(level), NORMAL))
 
     def choices(self, turn: int) -> dict[str, int]:
         """Every listed option takes its choices in turn."""
@@ -204,6 +256,10 @@ class Space:
         domain, size = self.domains[dim], case.size(dim)
         stays_round = size % 32 == 0 and size // 2 in domain
         return resized(case, dim, size // 2 if stays_round else domain.halved(size))
+
+
+def _with(mapping: Mapping[str, T], name: str, value: T, plain: T) -> dict[str, T]:
+    return {key: each for key, each in {**mapping, name: value}.items() if each != plain}
 
 
 def resized(case: Case, dim: str, size: int) -> Case:

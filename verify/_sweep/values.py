@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +13,16 @@ from numpy.typing import NDArray
 
 from kverify._describe.shapes import NoSuchShape
 from kverify._describe.specs import CuSeqlens, Index, Lengths, Tensor
+from kverify._dtypes import bits
 
 Array = NDArray[np.float64]
 NORMAL = "normal"
 NEG_INF = "neg_inf"
 NAN = "nan"
-NON_FINITE = (NEG_INF, NAN)
+NEG_NAN = "neg_nan"
+NANS = (NAN, NEG_NAN)
+NON_FINITE = (NEG_INF, *NANS)
+INTEGER_PATTERNS = (NORMAL, "uniform", "ends")
 CHUNK = 2**20  # elements. A larger tensor is filled in parts of whole rows, side by side.
 _THREADS = 8
 
@@ -68,7 +73,9 @@ PATTERNS: dict[str, Callable[[Array, Generator], Array]] = {
     "constant": lambda x, rng: np.repeat(x[:, :1], x.shape[1], axis=1),
     NEG_INF: _neg_inf,
     NAN: _nan,
+    NEG_NAN: _nan,
 }
+EVERY_PATTERN = tuple(dict.fromkeys([*PATTERNS, *INTEGER_PATTERNS]))
 
 
 def admits(spec: Tensor, pattern: str) -> bool:
@@ -107,9 +114,19 @@ def fill_floats(
     largest = torch.finfo(dtype).max
     x = _into_range(x, spec, scale)
     x = torch.where(x.isinf(), x, x.clamp(-largest, largest))
-    if spec.low is None and spec.high is None:
-        return x.to(dtype)
-    return x.clamp(_inward(spec.low, dtype, 1), _inward(spec.high, dtype, -1)).to(dtype)
+    if spec.low is not None or spec.high is not None:
+        x = x.clamp(_inward(spec.low, dtype, 1), _inward(spec.high, dtype, -1))
+    return _with_sign_of_nan(x.to(dtype), pattern == NEG_NAN) if pattern in NANS else x.to(dtype)
+
+
+def _with_sign_of_nan(x: torch.Tensor, negative: bool) -> torch.Tensor:
+    """The sign is set in the bits, since a cast need not keep it. It writes to x."""
+    signed = bits(x)
+    sign = torch.iinfo(signed.dtype).min
+    changed = signed | sign if negative else signed & ~sign
+    # A format whose only NaN is the pattern of -0 has no other.
+    signed.copy_(torch.where(x.isnan() & changed.view(x.dtype).isnan(), changed, signed))
+    return x
 
 
 def _into_range(x: torch.Tensor, spec: Tensor, scale: float) -> torch.Tensor:
@@ -133,9 +150,29 @@ def _inward(bound: float | None, dtype: torch.dtype, direction: int) -> float | 
     return direction * math.ceil(direction * bound / step) * step
 
 
-def fill_integers(spec: Tensor, shape: tuple[int, ...], dtype: torch.dtype, rng: Generator) -> torch.Tensor:
+def fill_integers(
+    spec: Tensor, shape: tuple[int, ...], dtype: torch.dtype, pattern: str, rng: Generator
+) -> torch.Tensor:
+    """`normal` values are small, so that results stay finite. The other patterns span the whole range."""
     if dtype == torch.bool:
         return torch.as_tensor(rng.random(shape) < rng.choice([0.1, 0.5, 0.5, 0.9]))
+    if pattern == NORMAL:
+        return _small_integers(spec, shape, dtype, rng)
+    info = torch.iinfo(dtype)
+    low = max(info.min, 1 if spec.sign == 1 else info.min if spec.low is None else math.ceil(spec.low))
+    high = min(info.max, -1 if spec.sign == -1 else info.max if spec.high is None else math.floor(spec.high))
+    low = min(low, high)
+    held: type[np.integer[Any]] = np.uint64 if dtype == torch.uint64 else np.int64
+    x = rng.integers(low, high, shape, held, endpoint=True)
+    if pattern == "ends":  # among values of every bit length
+        x = np.clip(x >> rng.integers(0, max(-low, high, 1).bit_length(), shape, held), held(low), held(high))
+        ends = np.array([n for n in (low, high, low + 1, high - 1, -1, 0, 1) if low <= n <= high], held)
+        x = np.where(rng.random(shape) < 0.5, rng.choice(ends, shape), x)
+        x.flat[rng.permutation(x.size)[:2]] = ends[:2]
+    return torch.as_tensor(np.asarray(x)).to(dtype)
+
+
+def _small_integers(spec: Tensor, shape: tuple[int, ...], dtype: torch.dtype, rng: Generator) -> torch.Tensor:
     info = torch.iinfo(dtype)
     wide = dtype.itemsize > 1
     low = {1: 1}.get(spec.sign or 0, max(info.min, -128)) if spec.low is None else math.ceil(spec.low)

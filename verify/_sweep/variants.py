@@ -33,7 +33,7 @@ def variants(
     if not compared:
         return []
     profile = space.profile
-    telling = sorted(compared, key=_dullness)[: 8 * profile.variants]
+    telling = sorted(compared, key=dullness)[: 8 * profile.variants]
     turn = itertools.cycle(telling)
     cases = [replace(next(turn), no_grad=True) for _ in range(profile.variants)]
     for _ in range((profile.variants + 1) // 2):
@@ -47,7 +47,7 @@ def variants(
         cases.append(replace(cheapest, earlier_calls=_WARM_UP))
     for group in tuned:
         # Each config meets a ragged case and, with pairs, one that is large enough for several of its blocks.
-        ragged = itertools.cycle(sorted(group.cases, key=_dullness)[: 4 * profile.variants])
+        ragged = itertools.cycle(sorted(group.cases, key=dullness)[: 4 * profile.variants])
         large = itertools.cycle(_largest(space, group.cases) if profile.pairs else ())
         cases += [replace(next(ragged), first_call=True) for _ in range(profile.variants)]
         for config in range(group.configs):
@@ -68,11 +68,11 @@ def by_promise(space: Space, compared: Sequence[Case]) -> list[int]:
     """The cases' numbers, with those first that are likeliest to show a fault."""
     if not compared:
         return []
-    first = [min(compared, key=_dullness), *_largest(space, compared)]
+    first = [min(compared, key=dullness), *_largest(space, compared)]
     return list(dict.fromkeys([*map(compared.index, first), *range(len(compared))]))
 
 
-def _dullness(case: Case) -> tuple[int, ...]:
+def dullness(case: Case) -> tuple[int, ...]:
     """Low for the cases that show most: no dim of 1, ordinary values, and ragged sizes of several blocks."""
     sizes = [*case.sizes.values(), *case.leading]
     return (
@@ -114,7 +114,7 @@ def _to_compile(space: Space, compared: Sequence[Case], usual: Case) -> Iterator
     yield from chosen
     seen = {(name, case.options.get(name, 0)) for case in chosen for name in space.description.arguments}
     listed = [name for name, argument in space.description.arguments.items() if not argument.is_scalar]
-    for case in sorted(compared, key=_dullness):
+    for case in sorted(compared, key=dullness):
         if not (options := {(name, case.options.get(name, 0)) for name in listed}) <= seen:
             seen |= options
             yield case

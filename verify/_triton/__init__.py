@@ -3,7 +3,8 @@
 from kverify._triton.ahead import compiling_ahead, forget_tunings
 from kverify._triton.autotune import AS_TUNED
 from kverify._triton.coverage import Coverage
-from kverify._triton.launchers import LOWERS_ON_GPU
+from kverify._triton.extents import Extent, Extents, Site
+from kverify._triton.launchers import LOWERS_ON_GPU, GridTooLarge, measuring_extents
 from kverify._triton.lowering import Lowered
 from kverify._triton.planting import rewritten
 from kverify._triton.record import Launches
@@ -18,13 +19,18 @@ __all__ = [
     "LOWERS_ON_GPU",
     "TARGETS",
     "Coverage",
+    "Extent",
+    "Extents",
+    "GridTooLarge",
     "Launches",
     "Lowered",
+    "Site",
     "Source",
     "compiling_ahead",
     "forget_tunings",
     "importing",
     "interpret",
+    "measuring_extents",
     "rewritten",
     "watch",
 ]

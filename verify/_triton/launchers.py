@@ -4,7 +4,7 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,7 +23,8 @@ from kverify._triton.record import Launches
 from kverify._triton.rejection import COMPILER_ERRORS, TooLarge, rejections
 from kverify._triton.stock import front_end_restored
 from kverify._triton.targets import require_compiles
-from kverify.errors import KernelFault, KverifyError, UnsupportedError
+from kverify._triton.trips import count_trips
+from kverify.errors import CompileError, KernelFault, KverifyError, UnsupportedError
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _DEPTH_OF_A_LAUNCH = 5  # frames from `_execute` up to the line that says `kernel[grid](...)`
@@ -32,6 +33,21 @@ _TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]+xf32
 _launch_on_gpu = JITFunction.run
 # Whether `Launches.lowered` is filled on a GPU too, at the cost of a second run of the front end.
 LOWERS_ON_GPU = ContextVar("lowers_on_gpu", default=False)
+_MEASURES_ON_GPU = ContextVar("measures_on_gpu", default=False)
+
+
+class GridTooLarge(KernelFault):
+    """A launch has more programs along an axis than a GPU allows."""
+
+
+@contextmanager
+def measuring_extents() -> Iterator[None]:
+    """In the block, `Launches.extents` is filled on a GPU too, for a second run of the front end."""
+    token = _MEASURES_ON_GPU.set(True)
+    try:
+        yield
+    finally:
+        _MEASURES_ON_GPU.reset(token)
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,7 @@ class CpuLauncher:
 
     def _execute(self, lowered: Lowered, call: Call, grid: tuple[int, int, int]) -> None:
         trace = self.launches.traces[lowered]
+        trace.note_grid(grid)
         known = len(trace.warnings)
         try:
             with _plain_torch():
@@ -89,11 +106,24 @@ class GpuLauncher:
             self.launches.lowered.add(lower(bind(kernel, HOPPER, args, kwargs)))
         for target in self.compile_for:
             require_compiles(kernel, target, args, kwargs)
+        if _MEASURES_ON_GPU.get() and not warmup:
+            self._measure(kernel, args, kwargs, grid)
         with front_end_restored(), rejections(kernel, "this GPU", COMPILER_ERRORS):
             compiled = _launch_on_gpu(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         if compiled is not None and not warmup:
             self.launches.tf32 |= _uses_tf32(compiled)
         return compiled
+
+    def _measure(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> None:
+        """A kernel that cannot be lowered here, such as one in Gluon, stays without extents."""
+        with suppress(CompileError, UnsupportedError), _plain_torch():
+            call = bind(kernel, HOPPER, args, kwargs)
+            lowered, sizes = lower(call), _grid_sizes(call, grid)
+            trace = self.launches.control_traces[lowered]
+            trace.note_grid(sizes)
+            # A copy to the host would wait for another stream, and so hide a race with it.
+            if torch.cuda.current_stream() == torch.cuda.default_stream():
+                count_trips(lowered, sizes, list(call.arguments()), trace)
 
 
 class CompiledStandIn:
@@ -144,7 +174,7 @@ def _require_launchable(call: Call) -> None:
 def _grid_sizes(call: Call, grid: Any) -> tuple[int, int, int]:
     x, y, z = (*map(operator.index, grid(call.values) if callable(grid) else grid), 1, 1)[:3]
     if any(map(operator.gt, (x, y, z), _GRID_LIMITS)):
-        raise KernelFault(f"{call.function.__name__}: the grid {(x, y, z)} exceeds a GPU's {_GRID_LIMITS}")
+        raise GridTooLarge(f"{call.function.__name__}: the grid {(x, y, z)} exceeds a GPU's {_GRID_LIMITS}")
     return max(x, 0), max(y, 0), max(z, 0)
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from kverify._triton.coverage import Coverage, line_coverage
+from kverify._triton.extents import Extents, extents_of
 from kverify._triton.lowering import Lowered
 from kverify._triton.machine.state import Trace
 
@@ -16,6 +17,7 @@ class Launches:
         self.configs = 0  # the most configs that an autotuner had to choose from
         self.lowered: set[Lowered] = set()
         self.traces: dict[Lowered, Trace] = defaultdict(Trace)
+        self.control_traces: dict[Lowered, Trace] = defaultdict(Trace)  # of a GPU: grids and loops alone
         self.tuning = Coverage()
 
     @property
@@ -23,6 +25,10 @@ class Launches:
         """What a GPU would get right only by luck: one of each kind for each source line."""
         found = {key: text for trace in self.traces.values() for key, text in trace.warnings.items()}
         return list(found.values())
+
+    @property
+    def extents(self) -> Extents:
+        return extents_of(self.traces | self.control_traces, self.configs)
 
     @property
     def coverage(self) -> Coverage:

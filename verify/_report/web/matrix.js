@@ -24,7 +24,7 @@ function tags(check) {
     declared.some((line) => line.startsWith("tolerance set by hand")) && tag("tag loud", "tolerance by hand"),
     declared.includes("gradients: not checked") && tag("tag", "forward only"),
     declared.length > 0 && tag("tag", `${declared.length} declared`, declared.join("\n")),
-    check.unreached > 0 && tag("tag", `${check.unreached} unreached`, "lines and configs that no case ran"),
+    check.unreached > 0 && tag("tag", `${check.unreached} unreached`, "lines, configs, second trips and second programs that no case ran"),
   ];
 }
 

@@ -59,7 +59,9 @@ def _trip_counts(frame: Frame, op: Op, start: Array, stop: Array, step: Array) -
     if (endless := (step <= 0) & (distance > 0)).any():
         text = f"{frame.program_at(endless)} never ends: the step of its loop is not positive"
         raise KernelFault(frame.run.message(op, text))
-    return np.maximum(-(-distance // np.maximum(step.astype(np.int64), 1)), 0)
+    trips: Array = np.maximum(-(-distance // np.maximum(step.astype(np.int64), 1)), 0)
+    frame.run.trace.note_loop(op, int(trips.max()), int(distance.max()))
+    return trips
 
 
 def _for(op: Op, translation: Translation) -> Effect:
@@ -92,6 +94,7 @@ class _While:
     op: Op
     test: Body
     body: Body
+    counts_trips: bool  # not if it may be a wait for another program
 
     def __call__(self, frame: Frame, *carried: Value) -> Sequence[Value]:
         return self._run(frame, carried)
@@ -108,6 +111,8 @@ class _While:
             condition, *passed = self.test(crowd.frame, carried)
             leaving = ~taint.defined(frame, self.op, condition, "a loop's condition")
             if leaving.all():
+                if self.counts_trips:
+                    run.trace.note_loop(self.op, turn - 1)
                 return crowd.finish(passed)
             if some_left := leaving.any():
                 passed = crowd.release(leaving, _share(passed, leaving), passed)
@@ -124,7 +129,8 @@ class _While:
 
 
 def _while(op: Op, translation: Translation) -> Effect:
-    return _While(op, *map(translation.region, op.regions))
+    test, body = map(translation.region, op.regions)
+    return _While(op, test, body, counts_trips=not translation.facts.may_wait)
 
 
 def _call(op: Op, translation: Translation) -> Effect:

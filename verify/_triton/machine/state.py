@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kverify._triton.machine.formats import Array
-from kverify._triton.machine.ir import Block, Op
+from kverify._triton.machine.ir import Block, Line, Op
 from kverify._triton.machine.races import Races
 from kverify._triton.machine.regions import Layout, Memory, Storage
 from kverify._triton.machine.values import Value, rows_of
@@ -21,6 +21,16 @@ class Trace:
     warnings: dict[tuple[str, str], str] = field(default_factory=dict)  # the first of each kind and line
     reached: set[Block | Op] = field(default_factory=set)  # blocks entered, and accesses with a live lane
     tf32: bool = False
+    grid: tuple[int, ...] = (0, 0, 0)  # the most programs along each axis
+    # By a loop's stack of lines: the most trips of one program, and the longest distance between its bounds.
+    loops: dict[tuple[Line, ...], tuple[int, int]] = field(default_factory=dict)
+
+    def note_grid(self, grid: Sequence[int]) -> None:
+        self.grid = tuple(map(max, self.grid, grid))
+
+    def note_loop(self, op: Op, trips: int, distance: int = 0) -> None:
+        most, longest = self.loops.get(op.stack, (0, 0))
+        self.loops[op.stack] = max(most, trips), max(longest, distance)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,187 @@
+"""Fixed dims leave room for the others, and the kernel's own tiles say how far those must grow."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+
+import kverify as kv
+from kverify._sweep import growth
+from kverify._sweep.case import decode
+from kverify._sweep.profiles import Budget
+
+
+def failing_sizes(result):
+    assert result["status"] == "failed"
+    return decode(result["findings"][0]["case"]).sizes
+
+
+@pytest.mark.parametrize("widths", [70_000, [8, 70_000], kv.Dim(at_least=70_000)])
+def test_a_wide_row_leaves_room_for_a_second(swept, widths):
+    def first_row_only(x):
+        return (x[:1] if x.shape[1] > 8 else x).amax(1).expand(len(x)).clone()
+
+    result = swept(first_row_only, lambda x: x.amax(1), {"x": "B V"}, dims={"V": widths})
+
+    assert failing_sizes(result)["B"] == 2
+
+
+def test_a_large_weight_leaves_room_for_a_second_row(swept):
+    class Table(nn.Module):
+        def __init__(self, rows=None):
+            super().__init__()
+            self.rows, self.weight = rows, nn.Parameter(torch.randn(300_000))
+
+        def forward(self, x):
+            return (x[: self.rows] * (2 * self.weight).max()).expand(len(x)).clone()
+
+    assert failing_sizes(swept(Table(1), Table(), {"x": "B"})) == {"B": 2}
+
+
+def test_a_tile_that_cannot_be_seen_is_passed_too(swept):
+    def first_chunk_only(x):
+        return torch.cat([x[:64].amax(1), x[64:].amin(1)])
+
+    result = swept(first_chunk_only, lambda x: x.amax(1), {"x": "B 5000"})
+
+    assert failing_sizes(result) == {"B": 65}
+
+
+@triton.jit
+def _column_max(x_ptr, out_ptr, M, N, ROWS: tl.constexpr, FAULT: tl.constexpr):
+    j = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    top = tl.full([1024], -float("inf"), tl.float32)
+    for start in range(0, M, ROWS):
+        i = start + tl.arange(0, ROWS)[:, None]
+        inside = i < M
+        if FAULT == "partial":
+            inside = (i < M) & ((start + ROWS <= M) | (start == 0))
+        x = tl.max(tl.load(x_ptr + i * N + j, inside & (j < N), -float("inf")), 0)
+        if FAULT == "middle":
+            x = tl.where((start == 0) | (start + ROWS >= M), x, top)
+        top = x if FAULT == "second" else tl.maximum(top, x)
+    tl.store(out_ptr + j, top, j < N)
+
+
+def column_max(fault="", rows=16):
+    def run(x):
+        out = x.new_empty(x.shape[1])
+        _column_max[(triton.cdiv(len(out), 1024),)](x.contiguous(), out, *x.shape, rows, fault)
+        return out
+
+    return run
+
+
+@pytest.mark.parametrize(("fault", "rows"), [("second", 17), ("partial", 17), ("middle", 33)])
+def test_a_loop_gets_several_trips_and_a_partial_one(swept, fault, rows):
+    result = swept(column_max(fault), lambda x: x.amax(0), {"x": "M 4100"})
+
+    assert failing_sizes(result) == {"M": rows}
+
+
+def test_the_report_gives_the_largest_case(swept):
+    result = swept(column_max(), lambda x: x.amax(0), {"x": "M 4100"})
+
+    assert (result["status"], result["single_trip_loops"], result["single_program_axes"]) == (
+        "passed",
+        [],
+        [],
+    )
+    assert result["largest_case"]["M"] == max(map(int, result["coverage"]["sizes"]["M"])) > 32
+
+
+def test_what_the_description_keeps_from_going_round_is_named():
+    check = kv.check(
+        column_max(), lambda x: x.amax(0), {"x": "M 9"}, dims={"M": kv.Dim(at_most=16)}, grad=False
+    )
+
+    report = check.run(profile="quick", dtype="fp32", seed=0)
+
+    (result,) = report.to_dict()["checks"]
+    assert result["status"] == "passed"
+    assert [line.split(": ", 1)[1] for line in result["single_trip_loops"]] == [
+        "for start in range(0, M, ROWS):"
+    ]
+    assert result["single_program_axes"] == ["_column_max, axis 0"]
+    assert result["single_trip_loops"][0] in str(report)
+
+
+@pytest.mark.parametrize(("rows", "status"), [(8, "passed"), (32, "failed")])
+def test_a_dim_that_the_cap_keeps_within_one_tile_makes_a_check_too_weak(swept, monkeypatch, rows, status):
+    monkeypatch.setattr(growth, "CAP", Budget(2**14, times=16))
+
+    result = swept(column_max(rows=rows), lambda x: x.amax(0), {"x": "M 4100"})
+
+    assert (result["status"], [each["kind"] for each in result["findings"]]) == (
+        status,
+        ["weak"] * (rows == 32),
+    )
+
+
+@triton.jit
+def _total(x_ptr, out_ptr, N: tl.constexpr, FAULT: tl.constexpr):
+    top = -float("inf")
+    for block in range(tl.cdiv(N, 8192)):
+        i = block * 8192 + tl.arange(0, 8192)
+        x = tl.max(tl.load(x_ptr + i, i < N, -float("inf")))
+        top = tl.minimum(top, x) if FAULT and block > 0 else tl.maximum(top, x)
+    tl.store(out_ptr, top)
+
+
+def test_a_loop_that_the_compiler_dissolves_is_grown_too(swept):
+    def kernel(x):
+        out = x.new_empty(())
+        _total[(1,)](x.contiguous(), out, len(x), True)
+        return out
+
+    result = swept(kernel, lambda x: x.max(), {"x": "N"}, dims={"N": kv.Dim(multiple_of=1000)})
+
+    assert failing_sizes(result)["N"] > 8192
+
+
+@triton.jit
+def _first_of_rows(x_ptr, out_ptr, M, N, FAULT: tl.constexpr):
+    for row in range(tl.program_id(0), M, tl.num_programs(0)):
+        tl.store(out_ptr + row, tl.load(x_ptr + (tl.program_id(0) if FAULT else row) * N))
+
+
+def test_two_dims_grow_at_once_where_neither_is_enough(swept):
+    def kernel(x):
+        (M, N), out = x.shape, x.new_empty(len(x))
+        _first_of_rows[(min(M, 200) if N > 600 else M,)](x.contiguous(), out, M, N, True)
+        return out
+
+    result = swept(kernel, lambda x: x[:, 0], {"x": "M N"}, "default", layouts="contiguous", values="normal")
+
+    sizes = failing_sizes(result)
+    assert (sizes["M"] > 200, sizes["N"] > 600) == (True, True)
+
+
+@pytest.mark.parametrize("condition", [lambda x, flag: flag == 2, lambda x, flag: bool(x.isinf().any())])
+def test_each_option_and_pattern_meets_a_second_trip(swept, condition):
+    def kernel(x, flag):
+        return column_max("second" if condition(x, flag) else "", rows=32)(x)
+
+    args = {"x": "M 4100", "flag": [0, 1, 2]}
+    settings = {"layouts": "contiguous", "values": ["normal", "neg_inf"]}
+
+    assert failing_sizes(swept(kernel, lambda x, flag: x.amax(0), args, "default", **settings)) == {"M": 33}
+
+
+@triton.jit
+def _copy_row(x_ptr, out_ptr, N, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK <= 2**15)
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + i, tl.load(x_ptr + i, i < N), i < N)
+
+
+def test_a_size_that_does_not_compile_ends_the_search_and_is_no_failure(swept):
+    def kernel(x):
+        out = x.new_empty(len(x))
+        _copy_row[(1,)](x.contiguous(), out, len(x), max(triton.next_power_of_2(len(x)), 2**13))
+        return out
+
+    result = swept(kernel, lambda x: x.clone(), {"x": "N"})
+
+    assert (result["status"], result["single_program_axes"]) == ("passed", ["_copy_row, axis 0"])

@@ -1,0 +1,355 @@
+"""Lets the kernel guide the sizes, as coverage guides a fuzzer.
+
+A kernel's tiles are its own, so no fixed list of sizes can be sure to get past them, least of all where fixed
+dims leave little room. So each grid axis and each loop is watched, and dims are grown, one and then two at a
+time, until it has had several programs or trips. The sizes are ragged, which makes the last of those partial.
+The search only probes: a case is judged once it has taken an axis or a loop further than any before.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from kverify._describe.shapes import NoSuchShape
+from kverify._names import LEADING
+from kverify._sweep.case import Case, Outcome
+from kverify._sweep.fitting import Attempt, Fitter
+from kverify._sweep.profiles import CAP
+from kverify._sweep.refusals import accepted_domain
+from kverify._sweep.space import VALUES, Choice, Factor, resized
+from kverify._sweep.values import NEG_INF
+from kverify._triton import Extent, Site
+
+SEVERAL = 3  # programs or trips: a first, a middle and a last one
+# Two and a half times a power of two, and a little more: for a tile of that power, several and a partial one.
+_LADDER = (3, 5, 11, *(5 * 2**power + 3 for power in range(2, 16)))
+_WIDE = 323  # past two tiles of 128. Every dim gets this far if it can, whatever the kernel shows
+_PAST_A_TILE = 83  # the same, where that is costly and nothing is known of the kernel's tiles
+_CHEAP = 2**18  # elements of an argument, up to which that holds for a dim whose tiles have been seen
+_TWO_AT_ONCE = ((323, 1283), (1283, 1283), (323, 5123), (83, 20483))
+_FURTHER = (1, 2, 4)  # times the sizes that were enough, for an option or a config with larger tiles
+_MOST_TO_PAIR = 8 * CAP.elements  # elements of the arguments, in all cases that pair the levels
+_CONFIG = Factor("config")
+_FIRST_PATTERNS = (NEG_INF, "positive", "negative", "large", "rows")
+
+
+@dataclass(frozen=True)
+class Starved:
+    """A free dim that the cap on cost kept within one of the kernel's tiles."""
+
+    dim: str
+    size: int  # the largest that was affordable
+
+
+class Growth:
+    """Goes on from the cases that `fitter` has compared."""
+
+    def __init__(self, fitter: Fitter) -> None:
+        self.fitter, self.space = fitter, fitter.space
+        self.starved: list[Starved] = []
+        self._steps = {dim: self._step(dim) for dim in self.space.free}
+        self._linked: dict[Site, set[str]] = {}  # the dims that are known to move each site
+        self._spent = 0
+        self._first_own = len(fitter.history)  # the cases from here on are as ragged as the wrapper allows
+
+    def run(self) -> None:
+        if not self._seen or not self.space.free:
+            return
+        base = self._base(self._seen)
+        tried: set[Site] = set()
+        while base is not None:
+            tried |= base.extents.sites.keys()
+            for dim in self.space.free:
+                self._climb(base, dim)
+            if self.space.profile.pairs:
+                self._two_at_once(base)
+            base = self._next_base(tried)
+        self.starved = [each for each in self.starved if self._is_still_starved(each)]
+        if self.space.profile.pairs:
+            self._pair_with_levels()
+
+    @property
+    def _seen(self) -> list[Attempt]:
+        return [each for each in self.fitter.history if each.compared]
+
+    def _largest(self, dim: str, among: Iterable[Attempt]) -> int:
+        return max((each.case.size(dim) for each in among), default=0)
+
+    def _size(self, result: Attempt) -> int:
+        return sum(self.fitter.elements(result.case).values()) + sum(result.case.sizes.values())
+
+    def _step(self, dim: str) -> int:
+        """What the sizes must be multiples of, by the description or by the wrapper's refusals."""
+        domain = self.space.domains[dim]
+        if any(each.refused for each in self.fitter.history):
+            domain = accepted_domain(domain, [each.case.size(dim) for each in self._seen])
+        return domain.rule.multiple_of
+
+    def _ragged(self, dim: str, size: int) -> int:
+        """The first size from `size` up that is as ragged as the dim may be."""
+        step = self._steps[dim]
+        return self.space.domains[dim].nearest((-(-size // step) | 1) * step)
+
+    def _is_ragged(self, case: Case) -> bool:
+        dim = max(self.space.free, key=case.size)
+        return case.size(dim) % (2 * self._steps[dim]) != 0 or self.space.domains[dim].rule.power_of_two
+
+    def _reached(self) -> dict[Site, int]:
+        """For each site, the most that a ragged case had."""
+        own = self.fitter.history[self._first_own :]
+        earlier = (each for each in self.fitter.history[: self._first_own] if self._is_ragged(each.case))
+        ragged = _most(each for each in (*earlier, *own) if each.compared)
+        return {site: ragged.get(site, 0) for site in _most(self._seen)}
+
+    def _open(self, result: Attempt) -> dict[Site, Extent]:
+        """The sites of a case that have yet to have several programs or trips."""
+        reached = self._reached()
+        return {site: each for site, each in result.extents.sites.items() if reached.get(site, 0) < SEVERAL}
+
+    def _base(self, among: Iterable[Attempt], site: Site | None = None) -> Attempt | None:
+        """A small case to grow from, as plain as the kernel accepts and, if so, with no dim of 1."""
+        cheapest = min(among, key=self._size).case
+        twos = cheapest if cheapest.leading or LEADING not in self._steps else replace(cheapest, leading=(2,))
+        for dim in self.space.free:
+            twos = resized(twos, dim, max(twos.size(dim), self.space.domains[dim].nearest(2)))
+        for case in (self.space.plain(twos), self.space.plain(cheapest), twos, cheapest):
+            result = self.fitter.probe(self.fitter.reseeded(_single_call(case)), CAP)
+            if result.compared and (site is None or site in result.extents.sites):
+                return result
+        return None
+
+    def _next_base(self, tried: set[Site]) -> Attempt | None:
+        """For a site that only some options, or some sizes, lead to."""
+        for site, count in self._reached().items():
+            if count < SEVERAL and site not in tried:
+                tried.add(site)
+                if base := self._base([each for each in self._seen if site in each.extents.sites], site):
+                    return base
+        return None
+
+    def _climb(self, base: Attempt, dim: str) -> None:
+        """Take one dim up the ladder, for as long as that may get a site further."""
+        known = self._largest(dim, self._seen)
+        if dim == LEADING and not base.case.leading:
+            return
+        last, drives, moved = base, False, set[Site]()
+        for size in self._rungs(base, dim):
+            wanted = self._open(last)
+            if not (
+                self._may_move(wanted, moved, drives, base, last, dim)
+                or self._is_blind_goal(last, dim, known, drives, size)
+            ):
+                break
+            result = self._grown(base.case, dim, size)
+            if (
+                result.outcome is Outcome.OVERSIZED
+                and not drives
+                and self._is_within_a_tile(base, last, dim, moved)
+            ):
+                self.starved.append(Starved(dim, max(last.case.size(dim), known)))
+            if result.outcome is Outcome.CRASHED:
+                self.fitter.attempt(result.case, CAP)
+            if not result.compared:
+                break
+            for site, extent in result.extents.sites.items():
+                before = base.extents.sites.get(site)
+                if extent != before:
+                    moved.add(site)
+                    self._linked.setdefault(site, set()).add(dim)
+                    drives |= extent.count > (before.count if before else 1)
+            self._judge_if_further(result)
+            last = result
+        if self._largest(dim, self._seen) < min(last.case.size(dim), _WIDE):
+            self.fitter.attempt(last.case, CAP)
+
+    def _rungs(self, base: Attempt, dim: str) -> list[int]:
+        """Without those that the sweep has shown to be too low, but for one to tell what the dim moves."""
+        wanted = self._open(base).keys()
+        known = self._largest(dim, (each for each in self._seen if wanted <= each.extents.sites.keys()))
+        reached = self._reached()
+        if any(reached.get(site, 0) > 1 for site in wanted):
+            known = min(known, _WIDE)
+        sizes = [size for size in _LADDER if size >= known or size == _WIDE]
+        return [
+            size for size in dict.fromkeys(self._ragged(dim, n) for n in sizes) if size > base.case.size(dim)
+        ]
+
+    def _may_move(
+        self, wanted: dict[Site, Extent], moved: set[Site], drives: bool, base: Attempt, last: Attempt, dim: str
+    ) -> bool:
+        """A dim whose own tiles have been found is not grown far for a site that shows no sign of it."""
+        is_untried = last.case.size(dim) < _WIDE or last is base
+        if not moved.isdisjoint(wanted) or (wanted and not moved and is_untried):
+            return True
+        is_hopeful = not drives or last.case.size(dim) < min(_WIDE, 2 * last.extents.tile)
+        return is_hopeful and any(extent.source is None for extent in wanted.values())
+
+    def _is_blind_goal(self, last: Attempt, dim: str, known: int, drives: bool, size: int) -> bool:
+        """Tiles that cannot be seen, as in a CUDA extension or a wrapper's own loop, are passed too."""
+        reached = max(known, last.case.size(dim))
+        if reached > _WIDE * 3 // 4:
+            return False
+        grown = self._elements(resized(last.case, dim, size))
+        smaller = self._elements(last.case)
+        limit = _CHEAP if drives else CAP.elements
+        is_cheap = all(count <= max(limit, smaller.get(name, 0)) for name, count in grown.items())
+        return is_cheap or (not drives and reached < _PAST_A_TILE)
+
+    def _elements(self, case: Case) -> dict[str, int]:
+        try:
+            return self.fitter.elements(case)
+        except NoSuchShape:
+            return {}
+
+    def _grown(self, base: Case, dim: str, size: int) -> Attempt:
+        """If it must, it takes a power of two, grows equal dims too, or shrinks the others."""
+        power = 1 << size.bit_length()
+        equal = [other for other in self.space.free if base.size(other) == base.size(dim)]
+        for dims, wanted in dict.fromkeys(itertools.product([(dim,), tuple(equal)], [size, power])):
+            case = self.fitter.reseeded(base)
+            for each in dims:
+                case = resized(case, each, self.space.domains[each].nearest(wanted))
+            if not (result := self.fitter.probe(case, CAP)).refused:
+                break
+        if result.outcome is Outcome.OVERSIZED and (lean := self._lean(case, dim)) != case:
+            result = other if (other := self.fitter.probe(lean, CAP)).compared else result
+        return result
+
+    def _lean(self, case: Case, *kept: str) -> Case:
+        for dim in self.space.free:
+            if dim not in kept and (dim != LEADING or case.leading):
+                case = resized(case, dim, min(each.case.size(dim) or 1 for each in self._seen))
+        return case
+
+    def _is_within_a_tile(self, base: Attempt, last: Attempt, dim: str, moved: set[Site]) -> bool:
+        """For a dim that has taken no site further. A block that grows with the dim is no tile."""
+        size = last.case.size(dim)
+        if size == self.space.domains[dim].smallest:
+            return True
+        single = [site for site, extent in last.extents.sites.items() if extent.count < 2]
+        if any(isinstance(last.extents.sites[site].source, int) for site in single if site in moved):
+            return True
+        is_tiled = size <= last.extents.tile == base.extents.tile
+        return is_tiled and any(last.extents.sites[site].source is None for site in single)
+
+    def _is_still_starved(self, starved: Starved) -> bool:
+        """Not if another base has got further since."""
+        if self._largest(starved.dim, self._seen) > starved.size:
+            return False
+        return (
+            starved.size == self.space.domains[starved.dim].smallest
+            or min(_most(self._seen).values(), default=2) < 2
+        )
+
+    def _judge_if_further(self, result: Attempt) -> None:
+        reached = self._reached()
+        if any(
+            site not in reached or max(reached[site], 1) < min(extent.count, SEVERAL)
+            for site, extent in result.extents.sites.items()
+        ):
+            self.fitter.attempt(result.case, CAP)
+
+    def _two_at_once(self, base: Attempt) -> None:
+        """For a site that no dim moves alone, as in a kernel that is persistent only for long rows."""
+        for sizes, (first, second) in itertools.product(
+            _TWO_AT_ONCE, itertools.permutations(self.space.free, 2)
+        ):
+            wanted = self._open(base)
+            is_linked = any(first in self._linked.get(site, ()) for site in wanted)
+            # For a site that shows no link, one square case has to do.
+            is_square = sizes[0] == sizes[1]
+            is_due = is_linked or (is_square and any(each.source is None for each in wanted.values()))
+            if not is_due or (is_square and first > second and not is_linked):
+                continue
+            case = base.case
+            for dim, size in zip((first, second), sizes, strict=True):
+                case = resized(case, dim, max(self._ragged(dim, size), case.size(dim)))
+            if all(case.size(dim) > base.case.size(dim) for dim in (first, second)):
+                result = self.fitter.probe(self.fitter.reseeded(self._lean(case, first, second)), CAP)
+                if result.outcome is Outcome.CRASHED:
+                    self.fitter.attempt(result.case, CAP)
+                elif result.compared:
+                    self._judge_if_further(result)
+
+    def _pair_with_levels(self) -> None:
+        """Each option, config, value pattern and layout meets each site's second program or trip."""
+        for site in _most(self._seen):
+            showing = [each for each in self._seen if site in each.extents.sites]
+            twice = [each for each in showing if each.extents.sites[site].count > 1]
+            met = {level for each in twice for level in self._levels(each)}
+            missing = dict.fromkeys(
+                level for each in showing for level in self._levels(each) if level not in met
+            )
+            if twice and missing:
+                witness = min(twice, key=lambda each: (self._is_thin(each.case), self._size(each)))
+                self._pair(site, self.space.plain(witness.case), list(missing))
+
+    def _is_thin(self, case: Case) -> bool:
+        return any(case.size(dim) == 1 for dim in self.space.free)
+
+    def _levels(self, result: Attempt) -> Iterator[Choice]:
+        space, case = self.space, result.case
+        if result.extents.configs > 1:
+            yield _CONFIG, case.config % result.extents.configs
+        yield from ((Factor("option", name), case.options.get(name, 0)) for name in space.listed)
+        yield from (
+            (Factor("dim", name), size) for name, size in case.sizes.items() if name not in space.free
+        )
+        floats = {pattern for name, pattern in case.values.items() if name in space.patterns}
+        yield from ((VALUES, pattern) for pattern in sorted(floats) or [space.factors[VALUES][0]])
+        yield from (
+            (Factor("integers", name), each) for name, each in case.values.items() if name in space.integers
+        )
+        for name, layout in case.layouts.items():
+            if layout in space.factors[Factor("layout", name)] and not self._is_thin(case):
+                yield Factor("layout", name), layout
+
+    def _pair(self, site: Site, witness: Case, missing: list[Choice]) -> None:
+        """One case takes a level of each factor."""
+        by_factor: dict[Factor, list[Choice]] = {}
+        for choice in sorted(missing, key=_urgency):
+            by_factor.setdefault(choice[0], []).append(choice)
+        for row in itertools.zip_longest(*by_factor.values()):
+            case, changes = witness, [choice for choice in row if choice]
+            for factor, level in changes:
+                case = (
+                    replace(case, config=int(level))
+                    if factor == _CONFIG
+                    else self.space.changed(case, factor, level)
+                )
+            self._spent += sum(self._elements(case).values())
+            if self._spent > _MOST_TO_PAIR:
+                return
+            moves_tiles = any(factor.kind in ("config", "option", "dim") for factor, _ in changes)
+            if found := self._twice(site, case, _FURTHER if moves_tiles else _FURTHER[:1]):
+                self.fitter.attempt(found, CAP)
+
+    def _twice(self, site: Site, case: Case, factors: Iterable[int]) -> Case | None:
+        """The case, with its longest dim grown as far as it takes for the site to go round twice."""
+        dim = max(self.space.free, key=case.size)
+        case = self.fitter.reseeded(case)
+        for times in factors:
+            grown = resized(case, dim, self._ragged(dim, times * case.size(dim))) if times > 1 else case
+            result = self.fitter.probe(grown, CAP)
+            extent = result.extents.sites.get(site)
+            if not result.compared or extent is None or extent.count > 1:
+                return grown if result.outcome in (Outcome.COMPARED, Outcome.CRASHED) else None
+        return None
+
+
+def _most(results: Iterable[Attempt]) -> dict[Site, int]:
+    most: dict[Site, int] = {}
+    for result in results:
+        for site, extent in result.extents.sites.items():
+            most[site] = max(most.get(site, 0), extent.count)
+    return most
+
+
+def _single_call(case: Case) -> Case:
+    return Case(
+        case.dtype, case.sizes, case.leading, case.layouts, case.values, case.options, config=case.config
+    )
+
+
+def _urgency(choice: Choice) -> int:
+    return _FIRST_PATTERNS.index(choice[1]) if choice[1] in _FIRST_PATTERNS else len(_FIRST_PATTERNS)
