@@ -8,6 +8,7 @@ from typing import Any
 
 import triton
 
+from kverify._triton.binaries import fully_keyed
 from kverify._triton.internals import Autotuner, OutOfResources
 from kverify._triton.patching import patched
 
@@ -17,7 +18,7 @@ _THREADS = 8
 @contextmanager
 def compiling_ahead() -> Iterator[None]:
     """In the block, a tuner runs the first of its configs that fits."""
-    with patched([(Autotuner, "run", _run)]):
+    with patched([(Autotuner, "run", _run)]), fully_keyed():
         yield
 
 

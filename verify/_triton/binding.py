@@ -3,15 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from numbers import Number
 from typing import Any
 
 import torch
+import triton.language as tl
 
+from kverify._triton.fingerprint import fingerprint, settings
 from kverify._triton.internals import (
     ASTSource,
     GPUTarget,
     JITCallable,
     TensorWrapper,
+    compute_cache_key,
     knobs,
     make_backend,
     make_binder,
@@ -36,12 +40,27 @@ class Call:
     options: Mapping[str, Any]  # `num_warps` and the like
 
     @cached_property
-    def key(self) -> str:
-        """Equal for calls that share their IR, if what is known of alignment is set aside."""
-        constants = [_spelling(value) for _, type_, value in self._leaves if type_ == "constexpr"]
-        types = [type_ for type_, _ in self.specialisation]
-        settings = (sorted(self.options.items()), knobs.language.fp32_default)
-        return repr((_fingerprint(self.function), types, constants, settings))
+    def key(self) -> str | None:
+        """Equal only for calls that share their IR, if what is known of alignment is set aside.
+
+        None if the kernel can read something that no key holds, such as the environment.
+        """
+        _require_same_globals(self.function)
+        types = repr([type_ for type_, _ in self.specialisation])
+        given = repr(self.target), types, self._constants, sorted(self.options.items())
+        return fingerprint(self.function, given)
+
+    def launch_key(self, memo: dict[Any, str]) -> str | None:
+        """Equal only for calls of one function for which a process on a GPU compiles once.
+
+        `memo` is Triton's record of the function's earlier calls. None if Triton has no key for this one.
+        """
+        functions = [_hash_of(each) for each in self._constants if isinstance(each, JITCallable)]
+        try:
+            key = compute_cache_key(memo, self.specialisation, self.options)
+        except TypeError:  # a constant that cannot be hashed
+            return None
+        return repr((key, _hash_of(self.function), functions, _numbers(self._constants), settings()))
 
     def source(self, *, aligned: bool) -> tuple[Any, Any]:
         """What Triton compiles, and its options."""
@@ -61,6 +80,10 @@ class Call:
                 yield Argument(name, *_tensor(name, value))
             elif type_ != "constexpr":
                 yield Argument(name, value)
+
+    @cached_property
+    def _constants(self) -> list[Any]:
+        return [compilable(value) for _, type_, value in self._leaves if type_ == "constexpr"]
 
     @cached_property
     def _leaves(self) -> list[tuple[str, str, Any]]:
@@ -87,28 +110,29 @@ def _flattened(name: str, type_: Any, value: Any) -> Iterator[tuple[str, str, An
         yield name, type_, value
 
 
-def _fingerprint(function: Any) -> Any:
-    """Triton's own key, and what that leaves out: the file, and globals that are dtypes."""
-    if function.hash is None:
+def _hash_of(function: Any) -> Any:
+    """Triton's own key. Working it out also records the globals that the function uses."""
+    if getattr(function, "hash", None) is None:
         with front_end_restored():
-            function.hash = function.cache_key
-    captured = []
+            return function.cache_key
+    return function.hash
+
+
+def _require_same_globals(function: Any) -> None:
+    _hash_of(function)
     for (name, _), (value, scope) in function.used_global_vals.items():
         if scope.get(name) != value:
             change = f"the global {name} was {value} at its first launch, and is {scope.get(name)} now"
             raise CompileError(f"Triton refuses to launch {function.__name__}: {change}")
-        captured.append(f"{name}={value!r}")
-    return function.fn.__code__.co_filename, function.hash, sorted(captured)
 
 
-def _spelling(value: Any) -> Any:
-    if type(value) in (int, bool, float, str) or value is None:
-        return value
-    if isinstance(value := compilable(value), JITCallable):
-        return _fingerprint(value)
+def _numbers(value: Any) -> Any:
+    """Tells 1 from 1.0 and True, which Triton takes for one constant."""
     if isinstance(value, tuple | list):
-        return getattr(value, "_fields", ()), [_spelling(item) for item in value]
-    return type(value).__name__, _spelling(value.value) if hasattr(value, "value") else value
+        return [_numbers(item) for item in value]
+    if isinstance(value, tl.constexpr):
+        return _numbers(value.value)
+    return value if isinstance(value, Number) else None
 
 
 def _tensor(name: str, value: Any) -> tuple[torch.Tensor | int, torch.dtype | None]:

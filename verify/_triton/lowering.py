@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import triton
 
+from kverify._triton.binaries import front_end
 from kverify._triton.binding import Call, backend_for
 from kverify._triton.identity import digest_of
 from kverify._triton.internals import LIBRARY, get_cache_manager, ir, passes
@@ -19,13 +20,18 @@ from kverify._triton.machine.kernel import Kernel
 from kverify._triton.rejection import rejections
 from kverify._triton.statements import Source, Statement, reading
 from kverify._triton.stock import front_end_restored
+from kverify.errors import CompileError
 
 _CACHE_FILE = "kverify.json"
+_MODULES_OF_AN_ENTRY = ("binaries", "binding", "fingerprint", "lowering", "references", "statements", "stock")
+_FRONT_END = ("__init__.py", "backends/*/compiler.py", "compiler/*.py", "language/**/*.py", "runtime/jit.py")
 _UNVERIFIABLE = "kverify.unverifiable"
 
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
+    """One specialisation of a kernel, as IR and as the statements that went into it."""
+
     name: str
     key: str
     ir: str
@@ -47,79 +53,111 @@ class Lowered:
         return digest_of(self.functions)
 
 
+@dataclass
+class _History:
+    """The launches of one function so far, for each of which a GPU would keep what it first compiled."""
+
+    memo: dict[Any, str] = field(default_factory=dict)
+    first: dict[str, Lowered] = field(default_factory=dict)
+
+
 _lowered: dict[tuple[int, str], Lowered] = {}
 _passing: list[str] = []  # the texts of functions that are wanted only for now
+_histories: list[dict[int, _History]] = [{}]  # by function. Each `unstored` block starts its own
 
 
 def lower(call: Call) -> Lowered:
-    key = (id(call.function), call.key)
-    if key not in _lowered:
-        output = _front_end_output(call)
-        _lowered[key] = Lowered(
+    """A call that has no key is lowered every time, and is known by the result."""
+    output = _front_end_output(call) if call.key is None else None
+    key = call.key or _hashed(repr((output, call.options)))
+    if (lowered := _lowered.get((id(call.function), key))) is None:
+        output = output or _stored_output(call, key)
+        lowered = _lowered[id(call.function), key] = Lowered(
             call.function.__name__,
-            call.key,
+            key,
             output["ir"],
             output["entry"],
             tuple(Statement(**fields) for fields in output["statements"]),
             tuple(Source(**{**fields, "floats": tuple(fields["floats"])}) for fields in output["sources"]),
-            (call.function, call.specialisation),
+            (call.function,),
         )
-    return _lowered[key]
+    _require_unchanged(call, lowered)
+    return lowered
+
+
+def _require_unchanged(call: Call, lowered: Lowered) -> None:
+    """The old code would hide an edit, and the new code would hide that a GPU goes on with the old."""
+    history = _histories[-1].setdefault(id(call.function), _History())
+    if (key := call.launch_key(history.memo)) is None:
+        return
+    first = history.first.setdefault(key, lowered)
+    if first is not lowered and first.digest != lowered.digest:
+        raise CompileError(
+            f"{lowered.name} depends on something that has changed since its first launch, such as a "
+            "module's attribute, a helper or a constexpr object. On a GPU, Triton would not notice, and "
+            "would run the old code. Pass the value as an argument, or define the kernel again."
+        )
 
 
 @contextmanager
 def unstored(text: str) -> Iterator[None]:
     """What is lowered from a function with this text stays off the disk, and is forgotten after the block."""
     _passing.append(text)
+    _histories.append({})
     try:
         yield
     finally:
-        for key in [key for key, lowered in _lowered.items() if _is_passing(lowered.sources)]:
-            del _lowered[key]
+        for key, lowered in list(_lowered.items()):
+            if any(source.text in _passing for source in lowered.sources):
+                del _lowered[key]
+        _histories.pop()
         _passing.pop()
 
 
-def _is_passing(sources: Iterable[Source]) -> bool:
-    return any(source.text in _passing for source in sources)
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 @cache
 def _toolchain() -> str:
-    sources = [Path(__file__).with_name(name).read_text() for name in ("lowering.py", "statements.py")]
-    return f"{triton.__version__} {LIBRARY} {sources}"
+    """Changes with the code that makes an entry or its key, so that no other version's entry is read."""
+    files = [Path(__file__).with_name(f"{name}.py") for name in _MODULES_OF_AN_ENTRY]
+    files += sorted(file for pattern in _FRONT_END for file in Path(LIBRARY).glob(pattern))
+    sources = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    sizes = [file.stat().st_size for file in Path(LIBRARY).glob("_C/libtriton*.so")]
+    return _hashed(f"{triton.__version__} {LIBRARY} {sources} {sizes}")
 
 
-def _front_end_output(call: Call) -> Any:
+def _stored_output(call: Call, key: str) -> Any:
     """By way of Triton's cache on disk, which is only ever a shortcut."""
     store = None
-    if " at 0x" not in call.key:
-        with suppress(OSError, ValueError):
-            store = get_cache_manager(hashlib.sha256((_toolchain() + call.key).encode()).hexdigest())
-            if path := store.get_file(_CACHE_FILE):
-                return json.loads(Path(path).read_text())
-            if _passing:
-                Path(store.cache_dir).rmdir()  # which Triton has just made, and nothing may come into
-    with front_end_restored(), rejections(call.function, "a GPU"), reading() as seen:
-        module = _make_ir(call)
-    output = {
-        "entry": module.get_entry_func_name(),
-        "ir": _generic_form(module),
-        "statements": [asdict(statement) for statement in seen.statements.values()],
-        "sources": [asdict(source) for source in seen.sources],
-    }
-    if store is not None and not seen.foreign_namespace and not _is_passing(seen.sources):
+    with suppress(OSError, ValueError):
+        store = get_cache_manager(_hashed(_toolchain() + key))
+        if path := store.get_file(_CACHE_FILE):
+            return json.loads(Path(path).read_text())
+        if _passing:
+            Path(store.cache_dir).rmdir()  # which Triton has just made, and nothing may come into
+    output = _front_end_output(call)
+    if store is not None and not any(source["text"] in _passing for source in output["sources"]):
         with suppress(OSError):
             store.put(json.dumps(output), _CACHE_FILE, binary=False)
     return output
 
 
+def _front_end_output(call: Call) -> Any:
+    with front_end_restored(), rejections(call.function, "a GPU"), reading() as seen:
+        module = _make_ir(call)
+    return {
+        "entry": module.get_entry_func_name(),
+        "ir": _generic_form(module),
+        "statements": [asdict(statement) for statement in seen.statements.values()],
+        "sources": [asdict(source) for source in seen.sources],
+    }
+
+
 def _make_ir(call: Call) -> Any:
-    backend, context = backend_for(call.target), ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
     source, options = call.source(aligned=False)
-    hooks = backend.get_codegen_implementation(options)
-    module = source.make_ir(call.target, options, hooks, backend.get_module_map(), context)
+    module = front_end(source, backend_for(call.target), options)
     _simplify(module)
     return module
 

@@ -1,13 +1,14 @@
 """The blocks inside which Triton launches are taken over."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
 from kverify._poison import poisoned_allocations
 from kverify._triton.autotune import AS_TUNED, Tuning
+from kverify._triton.binaries import fully_keyed
 from kverify._triton.internals import Autotuner, JITFunction
 from kverify._triton.launchers import CpuLauncher, GpuLauncher
 from kverify._triton.machine.state import Rules
@@ -43,7 +44,7 @@ def interpret(*, batched: bool = True) -> Iterator[None]:
 
 def importing() -> AbstractContextManager[object]:
     """Give a module that is being imported a GPU's answers, on a machine that has no GPU."""
-    return nullcontext() if torch.cuda.is_available() else watch("cpu")
+    return fully_keyed() if torch.cuda.is_available() else watch("cpu")
 
 
 @contextmanager
@@ -63,7 +64,7 @@ def watch(
     launches = Launches()
     tuning = Tuning(config, first_call, launches)
     if device == "cuda":
-        with _taken_over(GpuLauncher(launches, compile_for), tuning):
+        with _taken_over(GpuLauncher(launches, compile_for), tuning), fully_keyed():
             yield launches
     else:
         launcher = CpuLauncher(launches, Rules(wholes=WHOLES, results_are_checked=True), compile_for)

@@ -4,7 +4,6 @@ import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
 import triton.language as tl
@@ -57,10 +56,10 @@ def _source_of(generator: Any, node: ast.FunctionDef) -> Source:
 
 @dataclass
 class Reading:
+    """The statements and functions that the front end has met so far."""
+
     statements: dict[Line, Statement] = field(default_factory=dict)
     sources: dict[Source, None] = field(default_factory=dict)
-    # Whether the kernel looks into a module or a class of the user's, whose constants no cache key holds.
-    foreign_namespace: bool = False
 
     def note(self, generator: Any, node: ast.stmt, *, lowered: bool) -> None:
         body = getattr(node, "body", None)
@@ -84,11 +83,7 @@ def reading() -> Iterator[Reading]:
                     seen.note(generator, inner, lowered=False)
         elif isinstance(node, ast.stmt) and hasattr(node, "lineno"):  # the front end makes up some
             seen.note(generator, node, lowered=True)
-        result = visit(generator, node)
-        if isinstance(result, ModuleType | type):
-            home = result.__name__ if isinstance(result, ModuleType) else result.__module__
-            seen.foreign_namespace |= home.partition(".")[0] not in ("builtins", "math", "triton")
-        return result
+        return visit(generator, node)
 
     with patched([(CodeGenerator, "visit", noting_visit)]):
         yield seen

@@ -5,6 +5,7 @@ from typing import Any
 
 import triton
 
+from kverify._triton.binaries import fully_keyed
 from kverify._triton.binding import Call, bind
 from kverify._triton.driver import StandInDriver
 from kverify._triton.internals import GPUTarget, OutOfResources, driver_config
@@ -52,12 +53,13 @@ def require_compiles(kernel: Any, name: str, args: Sequence[Any], kwargs: Mappin
     """
     call = bind(kernel, target_named(name), args, kwargs)
     aligned = {index for index, (_, known) in enumerate(call.specialisation) if "D" in str(known)}
-    for covered, verdict in _verdicts.setdefault((name, call.key), []):
+    verdicts = [] if call.key is None else _verdicts.setdefault((name, call.key), [])
+    for covered, verdict in verdicts:
         if aligned == covered or (verdict is None and aligned < covered):
             break
     else:
         verdict = _compile(call, name)
-        _verdicts[name, call.key].append((aligned, verdict))
+        verdicts.append((aligned, verdict))
     if verdict is not None:
         raise type(verdict)(*verdict.args)
 
@@ -65,7 +67,7 @@ def require_compiles(kernel: Any, name: str, args: Sequence[Any], kwargs: Mappin
 def _compile(call: Call, name: str) -> CompileError | None:
     as_target = patched([(driver_config, "_active", StandInDriver(call.target))])
     try:
-        with as_target, front_end_restored(), rejections(call.function, name):
+        with as_target, fully_keyed(), front_end_restored(), rejections(call.function, name):
             source, options = call.source(aligned=True)
             shared = triton.compile(source, target=call.target, options=vars(options)).metadata.shared
             if shared > (limit := SHARED_MEMORY[name] * 1024):

@@ -1,0 +1,257 @@
+"""A digest of all that Triton's front end can read while it lowers a kernel.
+
+Triton's own key holds the texts of functions and the constexpr globals that they name. It leaves out
+defaults, attributes of modules, and what the Python code that a kernel calls may read. So everything that
+can be reached from the kernel and its constants is described here, by one rule for each kind of value.
+A value with no rule, such as `os.environ` or `open`, leaves the kernel without a fingerprint.
+"""
+
+import builtins
+import collections
+import dataclasses
+import enum
+import hashlib
+import math
+import os
+import reprlib
+from collections.abc import Mapping
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from kverify._triton.internals import (
+    LIBRARY,
+    ConstexprFunction,
+    JITFunction,
+    compiler_variables,
+    current_target,
+    knobs,
+)
+from kverify._triton.references import DottedName, References, in_code, in_text
+from kverify._triton.stock import compilable
+
+# Their `repr` says all there is to say.
+_SCALARS = {type(None), type(...), bool, int, float, complex, str, bytes, range, torch.dtype, tl.PropagateNan}
+# Their results depend on their arguments alone.
+_PURE_BUILTINS = {
+    *(abs, all, any, bin, callable, divmod, getattr, hasattr, isinstance, issubclass, len, max, min, pow),
+    *(print, round, sorted, sum),
+    *(each for each in vars(math).values() if isinstance(each, BuiltinFunctionType)),
+}
+_KNOWN_CLASSES = {
+    *_SCALARS,
+    *(dict, enumerate, filter, frozenset, list, map, object, reversed, set, slice, super, tuple, type, zip),
+    *(AssertionError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError),
+    *(enum.Enum, enum.Flag, enum.IntEnum, enum.IntFlag, enum.ReprEnum, enum.StrEnum),
+}
+# Code in these is taken by its name, since the caches are keyed by Triton's sources.
+_LANGUAGE = (os.path.join(LIBRARY, "language", ""), triton.__file__)
+# The methods that these add to a class follow from its fields.
+_CLASS_MAKERS = {module.__file__ for module in (collections, dataclasses, enum, reprlib)}
+_CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__orig_bases__", "__dataclass_fields__"}
+_CLASS_REPRS = {"__annotations__", "__dataclass_params__"}
+# What Triton and kverify keep on a function. Any other attribute is the user's, and a kernel can read it.
+_JIT_BOOKKEEPING = {
+    *vars(compilable(tl.cdiv)),
+    *("ASTSource", "CompiledKernel", "compile", "_kverify_binders"),
+}
+_HEAP_TYPE = 1 << 9  # the flag of a class that a `class` statement can have made
+_ABSENT = object()
+
+
+class _Undetermined(Exception):
+    """Raised at a value that no rule describes."""
+
+
+def fingerprint(function: Any, constants: Any) -> str | None:
+    """Equal only for kernels and constants that the front end cannot tell apart. None if that is unknown."""
+    try:
+        description = _Describer().value((function, constants))
+    except Exception:  # also whatever an object of the user's raises when it is looked at
+        return None
+    return hashlib.sha256(repr((description, settings())).encode()).hexdigest()
+
+
+def settings() -> tuple[Any, ...]:
+    """The knobs and environment variables that the front end reads, or that go into its options."""
+    return (
+        knobs.language.knobs,
+        knobs.compilation.allow_non_constexpr_globals,
+        knobs.compilation.disable_line_info,
+        knobs.runtime.override_arch,
+        sorted(compiler_variables().items()),
+    )
+
+
+class _Describer:
+    """Turns values into nested lists of scalars, which are the same in every process."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[int, Any]] = {}  # the objects are held, so that no id is used twice
+
+    def value(self, value: Any) -> Any:
+        kind = type(value := compilable(value))
+        if kind in _SCALARS:
+            return repr(value)
+        if kind is tl.dtype:
+            return "dtype", value.name
+        if kind is tl.constexpr:
+            return "constexpr", self.value(value.value)
+        if kind in (tuple, list):
+            return kind.__name__, [self.value(item) for item in value]
+        if kind is dict:
+            return "dict", [(self.value(key), self.value(item)) for key, item in value.items()]
+        if kind in (set, frozenset) and all(type(item) in _SCALARS for item in value):
+            return kind.__name__, sorted(map(repr, value))
+        if id(value) in self._seen:
+            return "again", self._seen[id(value)][0]
+        self._seen[id(value)] = len(self._seen), value
+        return kind.__name__, self._object(value, kind)
+
+    def _object(self, value: Any, kind: type) -> Any:
+        if kind is FunctionType:
+            return self._python_function(value)
+        if kind in (JITFunction, ConstexprFunction):
+            return self._triton_function(value)
+        if issubclass(kind, type):
+            return self._class(value)
+        if kind is BuiltinFunctionType and value in _PURE_BUILTINS:
+            return value.__module__, value.__name__
+        if kind is ModuleType and value in (math, tl, tl.math):
+            return value.__name__
+        if kind in (staticmethod, classmethod):
+            return self.value(value.__func__)
+        if kind is MethodType:
+            return self.value((value.__func__, value.__self__))
+        if kind is property:
+            return self.value((value.fget, value.fset))
+        if kind.__module__ == "numpy" and issubclass(kind, np.number | np.bool_):
+            return value.tobytes()
+        return self._instance(value, kind)
+
+    def _triton_function(self, function: Any) -> Any:
+        code = function.fn.__code__
+        if code.co_filename.startswith(_LANGUAGE):
+            return self.value(function.fn)
+        added = self.value(
+            {name: vars(function)[name] for name in sorted(vars(function).keys() - _JIT_BOOKKEEPING)}
+        )
+        if type(function) is ConstexprFunction:
+            return self.value(function.fn), added
+        scope = function.get_capture_scope()
+        return (
+            (code.co_filename, function.starting_line_number, len(function.raw_src)),
+            (function.fn.__module__, function.fn.__qualname__, function.noinline),
+            [name for name, value in scope.items() if value is tl],
+            self.value((function.do_not_specialize, function.do_not_specialize_on_alignment)),
+            self.value([(each.name, each.default) for each in function.params if each.has_default]),
+            self.value((function.fn.__defaults__, function.fn.__kwdefaults__)),
+            self._references(in_text(function.src), scope),
+            added,
+        )
+
+    def _python_function(self, function: FunctionType) -> Any:
+        code = function.__code__
+        # A wrapper such as `tl.core.builtin` is Triton's code, with the user's in its closure.
+        closure = [self.value(cell.cell_contents) for cell in function.__closure__ or ()]
+        if code.co_filename == current_target.__code__.co_filename:
+            return code.co_qualname, repr(current_target())
+        if code.co_filename.startswith(_LANGUAGE):
+            return code.co_filename, code.co_firstlineno, closure
+        state = function.__qualname__, function.__defaults__, function.__kwdefaults__, vars(function)
+        return self._references(in_code(code), function.__globals__), closure, self.value(state)
+
+    def _references(self, references: References, scope: Mapping[str, Any]) -> Any:
+        if not references.complete:
+            raise _Undetermined
+        found = []
+        for name in references.names:
+            if name[0] in references.assigned and not _kernels_may_read(name[0], scope):
+                continue
+            value = _resolved(name, scope)
+            found.append((name, None if value is _ABSENT else self.value(value)))
+        return references.digest, found
+
+    def _class(self, kind: type) -> Any:
+        name = kind.__module__, kind.__qualname__
+        if kind in _KNOWN_CLASSES or kind.__module__.startswith("triton.language."):
+            return name
+        if type(kind) not in (type, enum.EnumType) or not kind.__flags__ & _HEAP_TYPE:
+            raise _Undetermined
+        members = {key: _defining_part(kind, key, member) for key, member in vars(kind).items()}
+        if isinstance(kind, enum.EnumType):
+            members |= kind.__members__
+        return name, self.value((kind.__bases__, members))
+
+    def _instance(self, value: Any, kind: type) -> Any:
+        """Its class and its attributes, unless a class that is written in C holds more of it."""
+        described = self.value(kind)
+        native = {base for base in kind.__mro__ if not base.__flags__ & _HEAP_TYPE}
+        if issubclass(kind, enum.Enum) or native == {object}:
+            return described, self.value(vars(value))
+        if native == {tuple, object}:
+            return described, self.value(
+                (tuple.__getitem__(value, slice(None)), getattr(value, "__dict__", {}))
+            )
+        raise _Undetermined
+
+
+def _resolved(name: DottedName, scope: Mapping[str, Any]) -> Any:
+    """The first value along a dotted name that is no module, or else the last module."""
+    value = scope.get(name[0], vars(builtins).get(name[0], _ABSENT))
+    for attribute in name[1:]:
+        if not isinstance(value, ModuleType):
+            break
+        value = getattr(value, attribute, _ABSENT)
+    return value
+
+
+def _kernels_may_read(name: str, scope: Mapping[str, Any]) -> bool:
+    """False for a global that the front end refuses, such as a script's tensor `x` beside a kernel's `x`."""
+    if name not in scope:
+        return False
+    value = scope[name]
+    return (
+        value is None
+        or callable(value)
+        or isinstance(value, ModuleType | tl.constexpr | tl.dtype | tl.tuple)
+        or type(value).__module__.startswith("triton.")
+        or hasattr(value, "__triton_builtin__")
+        or name in vars(builtins)
+        or knobs.compilation.allow_non_constexpr_globals
+    )
+
+
+def _defining_part(kind: type, name: str, member: Any) -> Any:
+    """A member of a class as it is, or, if Python made it, what the other members do not say about it."""
+    if name in _CLASS_BOOKKEEPING:
+        return None
+    if name in _CLASS_REPRS:
+        return repr(member)
+    if isinstance(kind, enum.EnumType) and name.strip("_") == name[1:-1] and name != "_missing_":
+        return None
+    if isinstance(member, WrapperDescriptorType | MethodDescriptorType) and member.__objclass__ in _SCALARS:
+        return member.__qualname__
+    function = member.__func__ if isinstance(member, classmethod | staticmethod) else member
+    if issubclass(kind, tuple) and "_field_defaults" in vars(kind):
+        if name in vars(kind)["_fields"]:
+            return None
+        if name == "__new__":
+            return function.__defaults__
+    if isinstance(function, FunctionType):
+        if function.__code__.co_filename in _CLASS_MAKERS:
+            return None
+        if function.__code__.co_qualname.startswith("__create_fn__.") and name != "__init__":  # a dataclass's
+            return in_code(function.__code__).digest
+    return member
