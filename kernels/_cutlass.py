@@ -27,9 +27,10 @@ Word = str | os.PathLike[str]
 def cutlass_fmha_backward(program: Word | Sequence[Word], timeout: float = 60.0) -> Callable[..., Gradients]:
     """A function like `fmha_backward`, which runs `program` once for each call.
 
-    `program` is a path, or a whole command as a list. Where it exits with status 2, the call is refused with
-    a `ValueError`. If it is missing, dies, answers nonsense or takes more than `timeout` seconds, the call
-    raises `KernelFault` with its stderr.
+    `program` is a path, or a whole command as a list. Rows that it cannot read are copied and padded. Where
+    no copy can help, or it exits with status 2, the call is refused with a `ValueError`. If it is missing,
+    dies, answers nonsense or takes more than `timeout` seconds, the call raises `KernelFault` with its
+    stderr.
     """
     words = [program] if isinstance(program, str | os.PathLike) else list(program)
     if not words or not timeout > 0:
@@ -61,6 +62,8 @@ def cutlass_fmha_backward(program: Word | Sequence[Word], timeout: float = 60.0)
 
 
 class _Program:
+    """A command that is started anew for each request, and killed if it outlasts the timeout."""
+
     def __init__(self, command: list[str], timeout: float) -> None:
         self.command, self.timeout, self.slowest = command, timeout, 0.0
 
