@@ -70,6 +70,8 @@ class _Program:
     def ask(self, request: str, folder: Path) -> str:
         """All three streams are files, so that no pipe can fill up and stall either side."""
         (folder / "stdin").write_text(request)
+        # Starting CUDA is most of a call, and is quicker with one work queue. The program has one stream.
+        environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", **os.environ}
         with (
             open(folder / "stdin", "rb") as stdin,
             open(folder / "stdout", "wb") as stdout,
@@ -77,7 +79,7 @@ class _Program:
         ):
             try:
                 process = subprocess.Popen(
-                    self.command, stdin=stdin, stdout=stdout, stderr=stderr, process_group=0
+                    self.command, stdin=stdin, stdout=stdout, stderr=stderr, env=environment, process_group=0
                 )
             except OSError as error:
                 raise self.fault(f"cannot be started: {error.strerror}", folder) from None

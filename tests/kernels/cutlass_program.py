@@ -24,6 +24,8 @@ def read(name, prefix, axes, shape):
     flat = (flat.astype(np.uint32) << 16).view(np.float32) if kind == "b16" else flat
     assert kind == (DTYPE if axes == "BMH" else "f32")
     strides = STRIDES[prefix] = [int(field(f"{prefix}_stride{axis}")) for axis in axes]
+    if MODE == "ignores strides" and prefix == "q":
+        return flat.reshape(shape).astype(np.float64)
     offsets = sum(index * stride for index, stride in zip(np.indices(shape), [*strides, 1], strict=True))
     return flat[offsets].astype(np.float64)
 
@@ -98,6 +100,8 @@ if DTYPE != "f32":
     delta = np.einsum("bihc,bihc->bhi", grad, out)
 if max(B, H) > 65535:  # the launch fails, and nothing notices
     grad, delta = 0 * grad, 0 * delta
+if np.isinf(k).any() or (DTYPE == "f32" and np.isinf(q).any()):
+    grad = grad * np.nan
 
 visible = np.tri(Mq, Mkv, dtype=bool) | (not causal or MODE == "not causal")
 p = np.where(visible, np.exp(scale * np.einsum("bihc,bjhc->bhij", q, k) - lse[..., :Mq, None]), 0)

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import kverify as kv
+from kverify.errors import KernelFault
+from kverify.kernels import _cutlass_protocol
 
 PROGRAM = Path(__file__).with_name("cutlass_program.py")
 
@@ -13,12 +15,21 @@ def adapter(mode, **options):
     return kv.kernels.cutlass_fmha_backward([sys.executable, PROGRAM, mode], **options)
 
 
-def compare(kernel, dtype=torch.float16, size=8):
+def arguments(dtype=torch.float16, size=8, keys=7, gap=0, causal=True):
+    """Heads lie before rows in memory, and each row is followed by a `gap`."""
     torch.manual_seed(0)
-    q, k, v, grad = (torch.randn(2, 3, rows, size, dtype=dtype).transpose(1, 2) for rows in (5, 7, 7, 5))
-    out, lse = kv.references.fmha(q.float(), k.float(), v.float(), causal=True)
-    inputs = q, k, v, out.to(dtype), lse, grad, (grad * out).sum(-1).mT
-    return kv.compare(kernel, kv.references.fmha_backward, inputs, {"causal": True})
+    q, k, v, grad = (
+        torch.randn(2, 3, rows, size + gap, dtype=dtype)[..., :size].transpose(1, 2)
+        for rows in (5, keys, keys, 5)
+    )
+    out, lse = kv.references.fmha(q.float(), k.float(), v.float(), causal)
+    delta = (grad * out).sum(-1).mT
+    return {"q": q, "k": k, "v": v, "out": out.to(dtype), "lse": lse, "grad_out": grad, "delta": delta}
+
+
+def compare(kernel, dtype=torch.float16, causal=True, **sizes):
+    inputs = tuple(arguments(dtype, causal=causal, **sizes).values())
+    return kv.compare(kernel, kv.references.fmha_backward, inputs, {"causal": causal})
 
 
 def test_one_line_checks_the_program():
@@ -30,6 +41,65 @@ def test_one_line_checks_the_program():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_the_other_dtypes(dtype):
     assert compare(adapter("right"), dtype).passed
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "gap"),
+    [(torch.float16, 12, 4), (torch.float16, 8, 4), (torch.float32, 5, 0), (torch.float32, 4, 2)],
+)
+def test_rows_that_are_not_aligned_are_padded_or_copied(dtype, size, gap):
+    assert compare(adapter("right"), dtype, size=size, gap=gap).passed
+
+
+def test_aligned_strides_reach_the_program():
+    assert "out.0 is wrong" in str(compare(adapter("ignores strides")))
+
+
+@pytest.mark.parametrize(("mode", "passes"), [("right", True), ("lost split", False)])
+def test_many_keys_are_split(mode, passes):
+    assert compare(adapter(mode), keys=256, causal=False).passed == passes
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error", "said"),
+    [("_VECTOR", 8, KernelFault, "misaligned address"), ("_KEYS_PER_SPLIT", 64, ValueError, "not support")],
+)
+def test_the_program_is_strict(monkeypatch, name, value, error, said):
+    monkeypatch.setattr(_cutlass_protocol, name, value)
+    with pytest.raises(error, match=said):
+        adapter("right")(**arguments(size=12, keys=256))
+
+
+def test_a_gradient_on_lse_is_refused_in_16_bits():
+    given = arguments(torch.bfloat16)
+    given["delta"][1, 2, 3] += 1
+    with pytest.raises(ValueError, match="computes delta itself"):
+        adapter("right")(**given)
+
+
+def test_a_gradient_on_lse_is_sent_in_fp32():
+    given = arguments(torch.float32)
+    given["delta"] += 1
+    assert kv.compare(adapter("right"), kv.references.fmha_backward, tuple(given.values())).passed
+
+
+@pytest.mark.parametrize("name", ["q", "k"])
+def test_an_infinity_is_refused(name):
+    given = arguments()
+    given[name][0, 0, 0, 0] = -torch.inf
+    with pytest.raises(ValueError, match="no infinity"):
+        adapter("right")(**given)
+
+
+@pytest.mark.parametrize(
+    ("batch", "rows", "heads", "said"),
+    [(2**16, 1, 1, "at most 65535"), (1, 1, 2**16, "at most 65535"), (1, 2**28, 1, "fewer than 2")],
+)
+def test_sizes_past_the_programs_limits_are_refused(batch, rows, heads, said):
+    x = torch.zeros((), dtype=torch.float16).expand(batch, rows, heads, 8)
+    per_row = torch.zeros(()).expand(batch, heads, rows)
+    with pytest.raises(ValueError, match=said):
+        adapter("right")(x, x, x, x, per_row, x, per_row)
 
 
 def test_wrong_values_fail():
