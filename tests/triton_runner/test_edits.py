@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton
 
-from kverify._triton import importing, lowering, watch
+from kverify._triton import compiling_ahead, importing, lowering, watch
 from kverify._triton.binding import HOPPER, bind
 from kverify._triton.driver import StandInDriver
 from kverify._triton.internals import GPUTarget, driver_config
@@ -276,7 +276,9 @@ def test_an_edit_reaches_the_compile_for_a_target(number, load):
 
 
 @pytest.mark.parametrize("route", [ROUTES["default"], FROM_ENVIRONMENT], ids=["default", "environment"])
-@pytest.mark.parametrize("block", [lambda: watch("cuda"), importing], ids=["check", "import"])
+@pytest.mark.parametrize(
+    "block", [lambda: watch("cuda"), importing, compiling_ahead], ids=["check", "import", "bench"]
+)
 def test_an_edit_reaches_the_binary_for_a_gpu(route, block, load, monkeypatch):
     """This is Triton's own launch, as far as it goes without a GPU."""
     monkeypatch.setattr(driver_config, "_active", StandInDriver(HOPPER))
