@@ -39,6 +39,8 @@ def scaled(x, w, power=1):
         (ARGS, {"layouts": "contigous"}, "Did you mean 'contiguous'?"),
         (ARGS, {"values": {"y": "normal"}}, "unknown tensor 'y'"),
         (ARGS, {"precision": "exact"}, "Choose from: fused, eager"),
+        (ARGS, {"skip": ""}, "the reason is blank"),
+        (ARGS, {"skip": " \n"}, "the reason is blank"),
         (ARGS, {"atol": -1}, "a finite number from 0"),
         (ARGS, {"independent": "B"}, "unknown dim 'B'"),
         ({"x": "B*D", "w": "B*D"}, {"independent": "B"}, "x cannot be cut along B"),

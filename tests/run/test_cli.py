@@ -30,6 +30,22 @@ def test_exit_status(project, source, status, statuses):
     assert not project.report()["partial"]
 
 
+@pytest.mark.parametrize("workers", [[], ["--tx=popen"]], ids=["default", "xdist"])
+def test_every_status_leaves_the_later_checks_running_in_a_child_process(project, workers):
+    project.write("a.py", "import pytest\npytest.importorskip('no_such_module')")
+    inside = "import pytest\ninside = kv.check(**checked(lambda x: pytest.skip('no GPU')))\n"
+    blank = "blank = kv.check(**checked(triple, skip=''))\n"
+    project.write("b.py", SKIPPED + inside + blank + KNOWN + WRONG + RIGHT)
+    ran = project.kverify("run", ".", "--profile=quick", "--report=report", *workers)
+    assert ran.status == 1
+    assert project.statuses() == {
+        **dict.fromkeys(["import", "skipped", "inside"], "skipped"),
+        **{"blank": "error", "known": "xfailed", "wrong": "failed", "right": "passed"},
+    }
+    assert project.checks()["skipped"]["notes"] == ["skipped: not today"]
+    assert not project.report()["partial"]
+
+
 def test_the_report_has_what_the_contract_promises(project):
     project.write("kernels.py", "right = kv.check(**checked(double, grad=True))\n" + WRONG)
     ran = project.run("kernels.py", "--report=report")

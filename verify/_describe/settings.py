@@ -192,6 +192,13 @@ def _known_fault(value: Any) -> KnownFault:
     return fault
 
 
+def _reason(value: Any) -> str | None:
+    reason: str | None = _of(str | None, "a reason")(value)
+    if reason is not None and not reason.strip():
+        raise DescriptionError("the reason is blank. Say why the check is skipped, or give None to run it.")
+    return reason
+
+
 def _work(value: Any) -> Work:
     work: Work = _of(Work, "a kv.Work")(value)
     _function(work.flops)
@@ -224,5 +231,5 @@ _READERS: dict[str, Callable[[Any], Any]] = {
         str(title): _of(Callable, "a function")(item) for title, item in _mapping(value).items()
     },
     "compile_for": _targets,
-    "skip": _of(str | None, "a reason"),
+    "skip": _reason,
 }

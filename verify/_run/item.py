@@ -1,5 +1,6 @@
 """One check in one dtype, as a pytest item, wherever it runs. Imports no torch."""
 
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -19,6 +20,10 @@ class CheckItem(pytest.Item):
 
     def carry_out(self) -> CheckResult:
         raise NotImplementedError
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        """Where the item is. pytest needs a line number to report a skip."""
+        return self.path, 0, self.name
 
     def runtest(self) -> None:
         try:

@@ -31,7 +31,7 @@ class HostedItem(CheckItem):
         check = self.entry.check
         if isinstance(check, Check) and Path(check._origin.filename) == self.path:
             return self.path, check._origin.line - 1, self.name
-        return self.path, 0, self.name
+        return super().reportinfo()
 
 
 def items(parent: pytest.Collector, name: str, entry: Entry, *, whole_id: bool = False) -> list[HostedItem]:
