@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kverify._bench.contest import read_resize
+from kverify._isolate.environment import hiding_pytest
 from kverify._report import commands as report_commands
 from kverify._report.console import show, style
 from kverify._report.report import Report, exit_status
@@ -204,7 +205,9 @@ def _list(given: argparse.Namespace) -> int:
     from kverify._run.options import make_options
     from kverify._run.targets import find_checks
 
-    options, entries = make_options(dtypes=tuple(settings.get("dtypes", ()))), find_checks(targets)
+    options = make_options(dtypes=tuple(settings.get("dtypes", ())))
+    with hiding_pytest():
+        entries = find_checks(targets)
     width = max(len(entry.name) for entry in entries)
     for entry in entries:
         if entry.is_check:
@@ -239,7 +242,8 @@ def _write_script(given: argparse.Namespace, message: str) -> None:
     from kverify._script.writing import write_script
     from kverify._sweep.case import decode
 
-    write_script(given.script, find_check(given.check).check, decode(given.case), message)
+    with hiding_pytest():
+        write_script(given.script, find_check(given.check).check, decode(given.case), message)
     show(printable(f"Wrote {given.script}"))
 
 

@@ -31,7 +31,8 @@ def pytest_configure(config: pytest.Config) -> None:
         if config.args_source is pytest.Config.ArgsSource.ARGS:
             given["targets"] = config.args
         try:
-            config.stash[RECORDER] = Recorder(make_plan(read_settings(config.rootpath), given))
+            plan = make_plan(read_settings(config.rootpath), given, under_pytest=True)
+            config.stash[RECORDER] = Recorder(plan)
         except UsageError as error:
             raise pytest.UsageError(f"kverify: {error}") from None
     recorder = config.stash[RECORDER]

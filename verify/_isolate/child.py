@@ -7,13 +7,14 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from kverify._dtypes import dtype_name
-from kverify._isolate.messages import Answer, Debugging, Importing, Job, Listed
+from kverify._isolate.environment import hiding_pytest
+from kverify._isolate.messages import Answer, Debugging, Errand, Importing, Job, Listed
 from kverify._isolate.steps import context_error, run_in_steps
 from kverify._run.entries import Entry
 from kverify._run.modules import AROUND_IMPORT, load
@@ -49,22 +50,28 @@ def serve(pipe: int, trace: int) -> None:
 
 
 def answer(job: Job, tell: Tell) -> Answer:
+    work = _work_of(job.errand)  # outside `hiding_pytest`, since an errand's module may import pytest
     token = AROUND_IMPORT.set(_Imports(job, tell).around)
     try:
-        return _carry_out(job, tell)
+        with nullcontext() if job.under_pytest else hiding_pytest():
+            return work(job, tell)
     except UsageError as error:
         return Answer(refusal=str(error))
     finally:
         AROUND_IMPORT.reset(token)
 
 
+def _work_of(errand: Errand | None) -> Callable[[Job, Tell], Answer]:
+    if errand is None:
+        return _carry_out
+    function: Callable[..., Answer] = pkgutil.resolve_name(errand.function)
+    return lambda job, tell: function(job, _entries(job.targets), tell, *errand.arguments)
+
+
 def _carry_out(job: Job, tell: Tell) -> Answer:
     case = None if job.case is None else decode(job.case)
     for conftest in job.conftests:
         list(load(Path(conftest)))
-    if job.errand is not None:
-        errand: Callable[..., Answer] = pkgutil.resolve_name(job.errand.function)
-        return errand(job, _entries(job.targets), tell, *job.errand.arguments)
     if job.name is None:
         entries = _entries(job.targets).values()
         choose_device(job.options.device)

@@ -2,12 +2,14 @@
 
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 
 from kverify._findings import raised_at
 from kverify._isolate.accidents import Step, hung
 from kverify._isolate.alarm import Alarm, Overdue
+from kverify._isolate.environment import hiding_pytest
 from kverify._isolate.messages import Job
 from kverify._isolate.relay import listener_of
 from kverify._isolate.steps import context_error, run_in_steps
@@ -49,7 +51,13 @@ class Host:
             for _, plugin in self._config.pluginmanager.list_name_plugin()
         )
         conftests = tuple(file for file in files if os.path.basename(file) == "conftest.py")
-        job = Job(self._plan.options, name=entry.name, dtype=dtype, conftests=conftests)
+        job = Job(
+            self._plan.options,
+            name=entry.name,
+            dtype=dtype,
+            conftests=conftests,
+            under_pytest=self._plan.under_pytest,
+        )
         result = self._supervisor.run(job, self._listener)
         if result.name != entry.name:
             raise UsageError(result.message)
@@ -65,7 +73,10 @@ class Host:
             self._listener(step)
 
         try:
-            with Alarm(limit, lambda: self._give_up(hung(last, limit))) as alarm:
+            with (
+                nullcontext() if self._plan.under_pytest else hiding_pytest(),
+                Alarm(limit, lambda: self._give_up(hung(last, limit))) as alarm,
+            ):
                 return run_in_steps(entry, dtype, self._plan.options, listen)
         except Overdue as overdue:
             self._is_spoilt = last.device == "cuda"  # the kernel may still be running there

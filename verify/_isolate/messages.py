@@ -28,6 +28,7 @@ class Job:
     conftests: tuple[str, ...] = ()  # files to import first
     fatal: Mapping[str, str] = field(default_factory=dict)  # modules not to import again, and why
     errand: Errand | None = None  # to do instead
+    under_pytest: bool = False  # whether the user started pytest, which their code may then see
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import pytest
 
+from kverify._isolate.environment import hiding_pytest
 from kverify._isolate.messages import Job
 from kverify._isolate.relay import listener_of
 from kverify._isolate.supervisor import Supervisor
@@ -43,7 +44,9 @@ class _Targets(pytest.Collector):
         from kverify._run.targets import find_checks
 
         choose_device(plan.options.device)
-        for entry in find_checks(plan.targets):
+        with hiding_pytest():
+            entries = find_checks(plan.targets)
+        for entry in entries:
             yield from items(self, entry.name, entry, whole_id=True)
 
     def _supervised(self, plan: Plan) -> Iterator[CheckItem]:

@@ -20,6 +20,7 @@ class Plan:
     expects_all: bool  # whether a check of the baseline that was not collected is gone
     targets: tuple[str, ...]
     workers: str | None
+    under_pytest: bool  # whether the user started pytest, and not a command of kverify's
 
     def to_worker(self) -> dict[str, Any]:
         return asdict(self)
@@ -32,7 +33,7 @@ class Plan:
 PLAN = pytest.StashKey[Plan]()
 
 
-def make_plan(settings: Mapping[str, Any], given: Mapping[str, Any]) -> Plan:
+def make_plan(settings: Mapping[str, Any], given: Mapping[str, Any], *, under_pytest: bool = False) -> Plan:
     chosen = {**settings, **given}
     seed = chosen.get("seed", 0 if "shard" in chosen else None)  # shards must agree on it
     options = make_options(
@@ -48,4 +49,5 @@ def make_plan(settings: Mapping[str, Any], given: Mapping[str, Any]) -> Plan:
         expects_all="baseline" in given or "targets" not in given,
         targets=tuple(chosen.get("targets", ())),
         workers=chosen.get("workers"),
+        under_pytest=under_pytest,
     )

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+from kverify._isolate.environment import ISOLATING
 from kverify._isolate.relay import LISTENER
 from kverify._report.progress import Progress
 from kverify._run import matrix
@@ -21,7 +22,6 @@ _PLUGINS = ("no:cacheprovider", "no:faulthandler", "xdist.plugin", "kverify._plu
 # The user's own pytest settings and plugins have no part in the session. No argument is a bare path, which
 # xdist would want to copy to a remote worker.
 _ISOLATED = (f"-c{os.devnull}", "--rootdir=.", "--noconftest", "--capture=no", "--assert=plain")
-_ENVIRONMENT = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 def run_matrix(plan: Plan, keywords: str | None, gateways: Sequence[str]) -> Recorder:
@@ -30,7 +30,7 @@ def run_matrix(plan: Plan, keywords: str | None, gateways: Sequence[str]) -> Rec
     if keywords:
         arguments.append(f"-k {keywords}")
     recorder = Recorder(plan)
-    with Progress() as progress, mock.patch.dict(os.environ, _ENVIRONMENT), term_as_interrupt():
+    with Progress() as progress, mock.patch.dict(os.environ, ISOLATING), term_as_interrupt():
         front = _Front(recorder, progress)
         code = pytest.main(arguments, plugins=[front])
     if refusals := [error for error in front.errors if error.startswith(matrix.REFUSED)]:
@@ -54,7 +54,7 @@ def term_as_interrupt() -> Iterator[None]:
 
 def _spread(plan: Plan, gateways: Sequence[str]) -> list[str]:
     if gateways:
-        environment = "".join(f"//env:{name}={value}" for name, value in _ENVIRONMENT.items())
+        environment = "".join(f"//env:{name}={value}" for name, value in ISOLATING.items())
         specs = [f"--tx={spec}{environment}" for spec in gateways]
         return [*specs, "--dist=worksteal", f"--max-worker-restart={4 * len(specs)}"]
     if plan.workers in (None, "0", "1"):  # one child needs no xdist
