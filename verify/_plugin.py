@@ -13,8 +13,10 @@ from kverify._run.item import CheckItem
 from kverify._run.plan import PLAN, Plan, make_plan
 from kverify._run.project import read_settings
 from kverify._run.recorder import RECORDER, Recorder
-from kverify._run.shards import of_other_shards
+from kverify._run.shards import of_other_shards, selection_of
 from kverify.errors import UsageError
+
+_OF_OTHER_SHARDS = pytest.StashKey[list[CheckItem]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -59,8 +61,21 @@ def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str
 @pytest.hookimpl(trylast=True)  # after -k, so that the shards stay even
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if (shard := config.stash[PLAN].shard) and (others := set(of_other_shards(items, shard))):
+        config.stash[_OF_OTHER_SHARDS] = list(others)
         config.hook.pytest_deselected(items=list(others))
         items[:] = [item for item in items if item not in others]
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """Notes what a shard was dealt from. Only now is that known: --lf deselects after the deal."""
+    config = session.config
+    if (plan := config.stash[PLAN]).shard is None:
+        return
+    selection = selection_of([*session.items, *config.stash.get(_OF_OTHER_SHARDS, [])], plan.options)
+    if (output := getattr(config, "workeroutput", None)) is not None:
+        output["kverify_selection"] = selection
+    else:
+        config.stash[RECORDER].selection = selection
 
 
 def pytest_deselected(items: Sequence[pytest.Item]) -> None:

@@ -48,12 +48,28 @@ def test_a_missing_shard_makes_it_partial_until_it_is_merged_in(cli, store, tmp_
         [shard(1, 2), shard(2, 2, partial=True)],
         [merge([shard(1, 2), kv.Report([], partial=True)]), shard(2, 2)],
         [shard(1, 2**62)],
+        [shard(1, 2, selections=["a"]), shard(2, 2, selections=["a"]), shard(1, 2, selections=["b"])],
     ],
-    ids=["one shard", "different splits", "a shard cut short", "a run cut short", "countless shards"],
+    ids=[
+        "one shard",
+        "different splits",
+        "a shard cut short",
+        "a run cut short",
+        "countless shards",
+        "one of two runs",
+    ],
 )
 def test_what_is_incomplete_stays_partial(reports):
     assert merge(reports).to_dict()["partial"] is True
     assert merge([shard(1, 2), shard(2, 2)]).passed
+
+
+def test_a_later_merge_completes_each_selection_and_a_shard_without_one_fits_any():
+    mixed = merge([shard(1, 2, selections=["a"]), shard(2, 2, selections=["b"])])
+
+    assert not merge([mixed, shard(2, 2, selections=["a"])]).passed
+    assert merge([mixed, shard(2, 2, selections=["a"]), shard(1, 2, selections=["b"])]).passed
+    assert merge([shard(1, 2), shard(2, 2, selections=["a"])]).passed
 
 
 @pytest.mark.parametrize("worse", ["failed", "error", "flaky", "xfailed"])

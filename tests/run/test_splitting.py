@@ -64,9 +64,10 @@ def test_workers_take_a_gpu_each_and_give_the_same_report(project, whole):
 def test_a_remote_worker_runs_in_its_own_copy_and_gives_the_same_report(project, whole, tmp_path_factory):
     remote = tmp_path_factory.mktemp("remote")
     shutil.copy("test_kernels.py", remote)
-    narrowed = ["-kright", "--baseline=whole"]  # the worker must tell which check it left out
+    narrowed = ["-kright", "--shard=1/1", "--baseline=whole"]  # the worker must tell what it left out
     assert project.kverify(*RUN, *narrowed, f"--tx=popen//chdir={remote}", "--report=report").status == 0
     assert timeless(project.report())["checks"] == whole["checks"][:2]
+    assert len(project.report()["selections"]) == 1
     assert {path.name for path in remote.iterdir()} - {"__pycache__", ".hypothesis"} == {
         "gpus",
         "test_kernels.py",
@@ -95,6 +96,29 @@ def test_shards_of_either_command_merge_into_the_same_report(project):
     assert not project.report("one")["partial"]
     assert project.kverify("report", "two", "one", "--report=report").status == 1
     assert timeless(project.report()) == timeless(project.report("whole"))
+
+
+@pytest.mark.parametrize(
+    ("other", "status"),
+    [
+        (["a.py", "b.py", "-k", "not third"], 2),
+        (["a.py", "b.py", "--dtype=fp32"], 2),
+        (["a.py"], 2),
+        (["a.py", "b.py", "--profile=default"], 2),
+        ([".", "-k", "float"], 0),
+    ],
+    ids=["keywords", "dtype", "targets", "profile", "the same checks in other words"],
+)
+def test_shards_complete_each_other_only_if_they_selected_the_same(project, other, status):
+    both = "first = kv.check(**checked(double, dtypes=['fp16', 'fp32']))\n"
+    project.write("a.py", both + "second = kv.check(**checked(double))")
+    project.write("b.py", "third = kv.check(**checked(double))")
+    assert project.run("a.py", "b.py", "--shard=1/2", "--report=one").status == 0
+    assert project.run(*other, "--shard=2/2", "--report=two").status == 0
+    project.kverify("report", "one", "--report=some")
+    merged = project.kverify("report", "some", "two", "--report=report")
+    assert merged.status == project.kverify("report", "report").status == status
+    assert ("different checks" in merged.out) == project.report()["partial"] == bool(status)
 
 
 def test_shards_share_a_seed_and_each_tells_of_a_broken_file(project, monkeypatch):

@@ -24,6 +24,7 @@ class _Head:
     partial: bool = False
     shard: Shard | None = None
     merged_shards: Sequence[Shard] = ()
+    selections: Sequence[str | None] = ()
     versions: Mapping[str, str | None] = field(default_factory=dict)
     speeds: Sequence[Table] = ()
 
@@ -79,6 +80,7 @@ def _report(data: Any) -> Report:
         partial=head.partial,
         shard=head.shard,
         merged=head.merged_shards,
+        selections=head.selections,
         versions=head.versions,
         speeds=head.speeds,
     )

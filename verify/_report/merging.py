@@ -1,12 +1,22 @@
 """Makes one report of several."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain, repeat
 
 from kverify._report.plain import to_plain
 from kverify._report.report import Report
-from kverify._report.results import CheckResult, severity
+from kverify._report.results import CheckResult, Shard, severity
 from kverify._report.speeds import withheld
 from kverify._report.words import missing_shards, urgency
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A shard, and the digest of what it was dealt from if its report has one."""
+
+    shard: Shard
+    selection: str | None
 
 
 def worse(results: Iterable[CheckResult]) -> CheckResult:
@@ -27,9 +37,12 @@ def by_check(results: Iterable[CheckResult]) -> dict[tuple[str, str], CheckResul
 
 def merge(reports: Sequence[Report]) -> Report:
     """It is partial if a run was cut short, or if a shard is missing. A later merge may supply that shard."""
-    cut_short = any(report._partial and not missing_shards(report._merged) for report in reports)
-    shards = {shard for report in reports for shard in (*report._merged, report._shard) if shard}
-    held = [] if cut_short else sorted(shards)
+    cut_short = any(
+        report._partial and not (report._merged and _lacks_a_shard(_parts(report))) for report in reports
+    )
+    parts = {part for report in reports for part in _parts(report)}
+    pending = parts if not cut_short and _lacks_a_shard(parts) else ()
+    held = sorted(pending, key=lambda part: (part.shard, part.selection or ""))
     seeds = {report._seed for report in reports}
     packages = dict.fromkeys(package for report in reports for package in report._versions)
     results = list(by_check(result for report in reports for result in report._results).values())
@@ -39,10 +52,24 @@ def merge(reports: Sequence[Report]) -> Report:
         results,
         profile=_joined(report._profile for report in reports),
         seed=seeds.pop() if len(seeds) == 1 else None,
-        partial=cut_short or bool(missing_shards(held)),
-        merged=held if missing_shards(held) else (),
+        partial=cut_short or bool(held),
+        merged=[part.shard for part in held],
+        selections=[part.selection for part in held],
         versions={name: _joined(report._versions.get(name) for report in reports) for name in packages},
         speeds=withheld(tables.values(), results),
+    )
+
+
+def _parts(report: Report) -> list[_Part]:
+    shards = [report._shard] if report._shard else report._merged
+    return list(map(_Part, shards, chain(report._selections, repeat(None))))
+
+
+def _lacks_a_shard(parts: Collection[_Part]) -> bool:
+    """Each selection needs all its shards. A shard that names none counts for every one."""
+    return any(
+        missing_shards([part.shard for part in parts if part.selection in (selection, None)])
+        for selection in {part.selection for part in parts} - {None} or {None}
     )
 
 

@@ -30,6 +30,7 @@ class Report:
         partial: bool = False,
         shard: Shard | None = None,
         merged: Sequence[Shard] = (),
+        selections: Sequence[str | None] = (),
         versions: Mapping[str, str | None] | None = None,
         speeds: Sequence[Table] = (),
     ) -> None:
@@ -37,6 +38,7 @@ class Report:
         self._results = sorted(results, key=lambda result: (result.name, dtype_order(result.dtype)))
         self._profile, self._seed, self._partial = profile, seed, partial
         self._shard, self._merged, self._speeds = shard, merged, speeds
+        self._selections = selections  # one for `shard` or for each of `merged`, or none
         self._versions = _installed() if versions is None else versions
 
     @property
@@ -73,6 +75,7 @@ class Report:
             "partial": self._partial,
             "shard": self._shard and list(self._shard),
             "merged_shards": [list(shard) for shard in self._merged],
+            "selections": list(self._selections),
             "relative_floor": RELATIVE_FLOOR,
             "ulp_edges": list(ULP_EDGES),
             "versions": dict(self._versions),
@@ -81,12 +84,16 @@ class Report:
 
     def _facts(self) -> dict[str, Any]:
         """What the last line of a report says of the run."""
+        asides = []
+        if len(set(self._selections) - {None}) > 1:
+            asides.append("its shards were run with different checks, profiles or devices")
         return {
             "profile": self._profile,
             "seed": self._seed,
             "partial": self._partial,
             "shard": self._shard,
             "merged": self._merged,
+            "asides": asides,
         }
 
     def __bool__(self) -> bool:

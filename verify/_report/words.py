@@ -128,6 +128,7 @@ def run_facts(
     partial: bool = False,
     shard: Shard | None = None,
     merged: Sequence[Shard] = (),
+    asides: Sequence[str] = (),
 ) -> list[str]:
     facts = [f"{plural(sum(result.cases for result in results), 'case')} compared"]
     if devices := sorted({result.gpu or result.device for result in results if result.device}):
@@ -142,7 +143,7 @@ def run_facts(
         facts.append(f"shard {some(missing)} missing, so this report is partial")
     elif partial:
         facts.append("not every check ran, so this report is partial")
-    return facts
+    return [*facts, *asides]
 
 
 def printable(text: str) -> str:

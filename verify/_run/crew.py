@@ -24,7 +24,9 @@ class Crew:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        self._recorder.deselected.update(getattr(node, "workeroutput", {}).get("kverify_deselected", ()))
+        output = getattr(node, "workeroutput", {})
+        self._recorder.deselected.update(output.get("kverify_deselected", ()))
+        self._recorder.selection = output.get("kverify_selection", self._recorder.selection)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:

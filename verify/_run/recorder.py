@@ -21,6 +21,7 @@ class Recorder:
         self.regressed, self.comparison = False, ""
         self.unwritten: str | None = None  # why the report is not on disk
         self.deselected: set[tuple[str, str]] = set()
+        self.selection: str | None = None  # of a shard
         self.started: dict[str, dict[str, Any]] = {}
         self._finished: dict[str, CheckResult] = {}
         self._awaited: set[str] = set()
@@ -42,6 +43,7 @@ class Recorder:
             seed=self.plan.options.seed,
             partial=self.partial or not is_over,
             shard=self.plan.shard,
+            selections=[self.selection] if self.selection else (),
         )
 
     def result_of(self, nodeid: str) -> CheckResult | None:
