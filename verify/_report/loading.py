@@ -8,13 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from kverify._report.plain import Misshapen, from_plain, within
-from kverify._report.report import FORMAT, Report
+from kverify._report.report import FORMAT, Recorded, Report
 from kverify._report.results import CheckResult, Shard
 from kverify._report.speeds import Table
 from kverify._report.words import one_line
 from kverify.errors import UsageError
 
 MAX_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """Names one of the stored checks that comes from an earlier run."""
+
+    name: str
+    dtype: str
+    profile: str | None = None
+    seed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -25,13 +35,18 @@ class _Head:
     shard: Shard | None = None
     merged_shards: Sequence[Shard] = ()
     selections: Sequence[str | None] = ()
+    kept: Sequence[_Kept] = ()
     versions: Mapping[str, str | None] = field(default_factory=dict)
     speeds: Sequence[Table] = ()
 
 
-def load_report(path: str | os.PathLike[str]) -> Report:
+def report_file(path: str | os.PathLike[str]) -> Path:
     """`path` is a report.json, or the folder that holds one."""
-    file = Path(path, "report.json") if os.path.isdir(path) else Path(path)
+    return Path(path, "report.json") if os.path.isdir(path) else Path(path)
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    file = report_file(path)
     try:
         return _report(_parsed(file))
     except OSError as error:
@@ -73,8 +88,16 @@ def _report(data: Any) -> Report:
     for index, total in [*head.merged_shards, *([head.shard] if head.shard else [])]:
         if not 1 <= index <= total:
             raise Misshapen(f"{index}/{total} does not exist", "shard")
+    earlier = {(each.name, each.dtype): each for each in head.kept}
+    own, kept = [], []
+    for index, check in enumerate(data["checks"]):
+        result = within(f"checks[{index}]", CheckResult.from_json, check)
+        if origin := earlier.get((result.name, result.dtype)):
+            kept.append(Recorded(result, origin.profile, origin.seed))
+        else:
+            own.append(result)
     return Report(
-        [within(f"checks[{i}]", CheckResult.from_json, check) for i, check in enumerate(data["checks"])],
+        own,
         profile=head.profile,
         seed=head.seed,
         partial=head.partial,
@@ -83,4 +106,5 @@ def _report(data: Any) -> Report:
         selections=head.selections,
         versions=head.versions,
         speeds=head.speeds,
+        kept=kept,
     )

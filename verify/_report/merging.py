@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 
 from kverify._report.plain import to_plain
-from kverify._report.report import Report
+from kverify._report.report import Recorded, Report
 from kverify._report.results import CheckResult, Shard, severity
 from kverify._report.speeds import withheld
 from kverify._report.words import missing_shards, urgency
@@ -35,6 +35,14 @@ def by_check(results: Iterable[CheckResult]) -> dict[tuple[str, str], CheckResul
     return {key: worse(each) for key, each in runs.items()}
 
 
+def recorded(report: Report) -> dict[tuple[str, str], Recorded]:
+    """By name and dtype, all results that a report stores: its own, and those kept from its baseline."""
+    own = {
+        key: Recorded(each, report._profile, report._seed) for key, each in by_check(report._results).items()
+    }
+    return own | {(each.result.name, each.result.dtype): each for each in report._kept}
+
+
 def merge(reports: Sequence[Report]) -> Report:
     """It is partial if a run was cut short, or if a shard is missing. A later merge may supply that shard."""
     cut_short = any(
@@ -45,7 +53,9 @@ def merge(reports: Sequence[Report]) -> Report:
     held = sorted(pending, key=lambda part: (part.shard, part.selection or ""))
     seeds = {report._seed for report in reports}
     packages = dict.fromkeys(package for report in reports for package in report._versions)
-    results = list(by_check(result for report in reports for result in report._results).values())
+    ran = by_check(result for report in reports for result in report._results)
+    results = list(ran.values())
+    kept = {key: each for report in reports for key, each in recorded(report).items() if key not in ran}
     # Tables stay whole, since only the rows of one run were timed side by side.
     tables = {repr(to_plain(table)): table for report in reports for table in report._speeds}
     return Report(
@@ -57,6 +67,7 @@ def merge(reports: Sequence[Report]) -> Report:
         selections=[part.selection for part in held],
         versions={name: _joined(report._versions.get(name) for report in reports) for name in packages},
         speeds=withheld(tables.values(), results),
+        kept=list(kept.values()),
     )
 
 

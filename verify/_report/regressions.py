@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from kverify._report.growth import growth
-from kverify._report.merging import by_check
+from kverify._report.merging import by_check, recorded
 from kverify._report.report import Report
 from kverify._report.results import CheckResult
 from kverify._report.words import needs_attention, one_line, plural, some
@@ -13,12 +13,13 @@ _JUDGED = ("passed", "xfailed")
 
 def regressions(old: Report, new: Report, *, selected: Callable[[str, str], bool] | None = None) -> list[str]:
     """`selected(name, dtype)` says which of the old checks the new run was meant to include."""
-    before, after = by_check(old._results), by_check(new._results)
-    same_cases = (old._seed, old._profile) == (new._seed, new._profile)
+    before, after = recorded(old), recorded(new)
     found = []
     for key in before | after:
-        if key in after:
-            changes = list(_changes(before.get(key), after[key], same_cases))
+        if now := after.get(key):
+            was = before.get(key)
+            same_cases = was is not None and (was.seed, was.profile) == (now.seed, now.profile)
+            changes = list(_changes(was.result if was else None, now.result, same_cases))
         else:
             was_owed = not (new._partial or new._shard) and (selected is None or selected(*key))
             changes = ["the check is gone"] * was_owed
@@ -53,12 +54,12 @@ def _changes(old: CheckResult | None, new: CheckResult, same_cases: bool) -> Ite
 
 
 def in_common(old: Report, new: Report) -> int:
-    return len(by_check(old._results).keys() & by_check(new._results).keys())
+    return len(recorded(old).keys() & by_check(new._results).keys())
 
 
 def remarks(old: Report, new: Report) -> list[str]:
     """What differs and is no regression, or might explain one."""
-    before, after = by_check(old._results), by_check(new._results)
+    before, after = {key: each.result for key, each in recorded(old).items()}, by_check(new._results)
     said = [f"{plural(in_common(old, new), 'check')} in both reports"]
     devices = [some(sorted({r.gpu or r.device for r in each._results} - {""})) for each in (old, new)]
     settings = [("profile", old._profile, new._profile), ("device", *devices)]
@@ -66,7 +67,9 @@ def remarks(old: Report, new: Report) -> list[str]:
     said += [f"{name}: {was} before, {now} now" for name, was, now in settings if was and now and was != now]
     if old._partial or old._shard:
         said.append("the old report holds only a part of its run")
-    if (new._partial or new._shard) and (absent := before.keys() - after.keys()):
+    if new._kept:
+        said.append(f"the new report keeps {plural(len(new._kept), 'check')} from an earlier run")
+    if (new._partial or new._shard) and (absent := before.keys() - recorded(new).keys()):
         kind = "partial" if new._partial else "one shard"
         said.append(
             f"the new report is {kind}, so the {plural(len(absent), 'check')} that it lacks may be fine"

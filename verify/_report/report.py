@@ -4,6 +4,7 @@ import json
 import os
 import platform
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -13,9 +14,18 @@ from kverify._report.plain import to_plain
 from kverify._report.results import RELATIVE_FLOOR, ULP_EDGES, CheckResult, Shard
 from kverify._report.speeds import Table
 from kverify._report.terminal import render_text
-from kverify._report.words import dtype_order
+from kverify._report.words import dtype_order, plural
 
 FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A check's result, with the profile and the seed of the run that it comes from."""
+
+    result: CheckResult
+    profile: str | None
+    seed: int | None
 
 
 class Report:
@@ -33,9 +43,12 @@ class Report:
         selections: Sequence[str | None] = (),
         versions: Mapping[str, str | None] | None = None,
         speeds: Sequence[Table] = (),
+        kept: Sequence[Recorded] = (),
     ) -> None:
         # One order, so that the report is the same however the work was split.
-        self._results = sorted(results, key=lambda result: (result.name, dtype_order(result.dtype)))
+        self._results = sorted(results, key=_place)
+        # From the baseline that this report replaces. They are stored, and have no part in the verdict.
+        self._kept = sorted(kept, key=lambda each: _place(each.result))
         self._profile, self._seed, self._partial = profile, seed, partial
         self._shard, self._merged, self._speeds = shard, merged, speeds
         self._selections = selections  # one for `shard` or for each of `merged`, or none
@@ -49,7 +62,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of report.json."""
-        return self._head() | {"checks": [result.to_json() for result in self._results]}
+        return self._head() | {"checks": [result.to_json() for result in self._stored()]}
 
     def write(self, folder: str | os.PathLike[str], *, html: bool = True) -> None:
         """Write report.json and report.html into `folder`. An earlier file stays whole until the new one is.
@@ -58,7 +71,7 @@ class Report:
         """
         page = Path(folder, "report.html")
         page.parent.mkdir(parents=True, exist_ok=True)
-        checks = ",\n".join(result.json_text for result in self._results)
+        checks = ",\n".join(result.json_text for result in self._stored())
         _replace(page.with_suffix(".json"), f'{json.dumps(self._head())[:-1]}, "checks": [\n{checks}\n]}}\n')
         if html:
             from kverify._report.page import render_page
@@ -66,6 +79,9 @@ class Report:
             _replace(page, render_page(self))
         else:
             page.unlink(missing_ok=True)
+
+    def _stored(self) -> list[CheckResult]:
+        return sorted([*self._results, *(each.result for each in self._kept)], key=_place)
 
     def _head(self) -> dict[str, Any]:
         return {
@@ -76,6 +92,15 @@ class Report:
             "shard": self._shard and list(self._shard),
             "merged_shards": [list(shard) for shard in self._merged],
             "selections": list(self._selections),
+            "kept": [
+                {
+                    "name": each.result.name,
+                    "dtype": each.result.dtype,
+                    "profile": each.profile,
+                    "seed": each.seed,
+                }
+                for each in self._kept
+            ],
             "relative_floor": RELATIVE_FLOOR,
             "ulp_edges": list(ULP_EDGES),
             "versions": dict(self._versions),
@@ -87,6 +112,8 @@ class Report:
         asides = []
         if len(set(self._selections) - {None}) > 1:
             asides.append("its shards were run with different checks, profiles or devices")
+        if self._kept:
+            asides.append(f"the baseline keeps {plural(len(self._kept), 'check')} that did not run")
         return {
             "profile": self._profile,
             "seed": self._seed,
@@ -111,6 +138,10 @@ def exit_status(results: Sequence[CheckResult], partial: bool = False) -> int:
         return 1
     has_verdicts = statuses <= {"passed", "xfailed", "skipped"} and bool(statuses - {"skipped"})
     return 0 if has_verdicts and not partial else 2
+
+
+def _place(result: CheckResult) -> tuple[str, tuple[int, str]]:
+    return result.name, dtype_order(result.dtype)
 
 
 def _replace(path: Path, text: str) -> None:

@@ -19,6 +19,7 @@ class Plan:
     baseline: str | None
     expects_all: bool  # whether a check of the baseline that was not collected is gone
     targets: tuple[str, ...]
+    names_targets: bool  # whether they come from the command line, and so may be a part of the project's
     workers: str | None
     under_pytest: bool  # whether the user started pytest, and not a command of kverify's
 
@@ -48,6 +49,7 @@ def make_plan(settings: Mapping[str, Any], given: Mapping[str, Any], *, under_py
         baseline=chosen.get("baseline"),
         expects_all="baseline" in given or "targets" not in given,
         targets=tuple(chosen.get("targets", ())),
+        names_targets="targets" in given,
         workers=chosen.get("workers"),
         under_pytest=under_pytest,
     )

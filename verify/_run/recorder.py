@@ -11,7 +11,7 @@ from kverify._run.plan import Plan
 
 # Reports are imported where they are used: they load Rich, which a session without checks has no need of.
 if TYPE_CHECKING:
-    from kverify._report.report import Report
+    from kverify._report.report import Recorded, Report
 
 
 class Recorder:
@@ -33,6 +33,11 @@ class Recorder:
             self._baseline = Baseline(plan.baseline, plan)
 
     def report(self, *, is_over: bool = True) -> "Report":
+        """The run's results, and those that it keeps of a baseline which it replaces."""
+        own = self._report(is_over)
+        return self._report(is_over, self._baseline.kept(own, self.deselected)) if self._baseline else own
+
+    def _report(self, is_over: bool, kept: Sequence["Recorded"] = ()) -> "Report":
         """Of a check that ran twice, it has the worse result."""
         from kverify._report.merging import by_check
         from kverify._report.report import Report
@@ -44,6 +49,7 @@ class Recorder:
             partial=self.partial or not is_over,
             shard=self.plan.shard,
             selections=[self.selection] if self.selection else (),
+            kept=kept,
         )
 
     def result_of(self, nodeid: str) -> CheckResult | None:
@@ -89,7 +95,9 @@ class Recorder:
         if self.started or (self.plan.shard and self.deselected):
             self._write(is_over=True)
         if self._baseline and (self.started or self.plan.expects_all):
-            self.regressed, self.comparison = self._baseline.compare(self.report(), self.deselected)
+            self.regressed, self.comparison = self._baseline.compare(
+                self._report(is_over=True), self.deselected
+            )
         is_content = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
         if is_content and (self.regressed or self.unwritten):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
