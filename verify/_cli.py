@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from kverify._bench.contest import read_resize
 from kverify._isolate.environment import hiding_pytest
 from kverify._report import commands as report_commands
 from kverify._report.console import show, style
+from kverify._report.locking import locked
 from kverify._report.report import Report, exit_status
 from kverify._report.speeds import BASELINES
 from kverify._report.terminal import render_text
@@ -179,7 +180,9 @@ def _bench(given: argparse.Namespace) -> int:
 
     settings = {"seed": 0} | {key: x for key, x in _settings().items() if key not in ("report", "device")}
     targets_of(settings | _chosen(given))
-    return bench(make_plan(settings, _chosen(given)), given.k, given.dim, given.without)
+    plan = make_plan(settings, _chosen(given))
+    with locked(plan.report) if plan.report else nullcontext():
+        return bench(plan, given.k, given.dim, given.without)
 
 
 def _run(given: argparse.Namespace) -> int:

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import kverify as kv
+from kverify.errors import UsageError
+
 ACCIDENTS = """
 import ctypes, signal, time
 
@@ -167,6 +170,21 @@ def is_running(pid):
         return False
 
 
+def assert_no_other_command_replaces_the_report(project):
+    before = project.report()
+    project.write("test_other.py", "test_other = kv.check(**checked(double))")
+    refused = [
+        project.run("test_other.py", "--report=report"),
+        project.kverify("report", "report", "--report=./report/"),
+        project.pytest("test_other.py", "--kverify-report=report"),
+    ]
+    assert [ran.status for ran in refused] == [2, 2, pytest.ExitCode.USAGE_ERROR]
+    assert all("another run is still writing" in ran.out + ran.err for ran in refused)
+    with pytest.raises(UsageError, match="another run is still writing"):
+        kv.Report([]).write("report")
+    assert project.report() == before
+
+
 @pytest.mark.parametrize(
     ("stop", "status"),
     [
@@ -174,7 +192,9 @@ def is_running(pid):
         pytest.param(lambda pid: os.kill(pid, signal.SIGKILL), -signal.SIGKILL, id="kill"),
     ],
 )
-def test_a_stopped_run_leaves_a_partial_report_and_no_process(project, stop, status):
+def test_a_run_has_its_folder_to_itself_and_once_stopped_leaves_a_partial_report_and_no_process(
+    project, stop, status
+):
     project.write("kernels.py", STALLS)
     project.write("report/report.html", "of an earlier run")
     arguments = ["run", "kernels.py", "--profile=quick", "--report=report", "--tx=popen"]
@@ -185,6 +205,7 @@ def test_a_stopped_run_leaves_a_partial_report_and_no_process(project, stop, sta
     with project.start("kverify", *arguments, **as_in_a_terminal) as process:
         try:
             eventually(lambda: (project.path / "pids").exists() and project.checks())
+            assert_no_other_command_replaces_the_report(project)
             stop(process.pid)
             assert process.wait() == status
             pids = (project.path / "pids").read_text().split()
@@ -194,6 +215,8 @@ def test_a_stopped_run_leaves_a_partial_report_and_no_process(project, stop, sta
     assert project.report()["partial"]
     assert project.statuses() == {"first": "passed"}
     assert all("earlier run" not in file.read_text() for file in (project.path / "report").iterdir())
+    assert project.run("test_other.py", "--report=report").status == 0
+    assert sorted(os.listdir("report")) == ["report.html", "report.json"]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 """`kverify report` and `kverify diff`."""
 
 import argparse
+import os
+from contextlib import nullcontext
 from typing import Any
 
 from kverify._report.console import show, style
+from kverify._report.locking import locked
 from kverify._run.options import validate_report_folder
 from kverify.errors import UsageError
 
@@ -38,12 +41,14 @@ def _report(given: argparse.Namespace) -> int:
     from kverify._report.terminal import render_text
 
     validate_report_folder(given.report)
-    report = merge([load_report(path) for path in given.paths])
-    if given.report is not None:
-        try:
-            report.write(given.report)
-        except OSError as error:
-            raise UsageError(f"cannot write a report into {given.report}: {error.strerror}.") from None
+    # A report that is read and then replaced must not be one that a run finishes in between.
+    with locked(given.report) if given.report and os.path.isdir(given.report) else nullcontext():
+        report = merge([load_report(path) for path in given.paths])
+        if given.report is not None:
+            try:
+                report.write(given.report)
+            except OSError as error:
+                raise UsageError(f"cannot write a report into {given.report}: {error.strerror}.") from None
     if given.markdown:
         show(render_markdown(report))
     else:

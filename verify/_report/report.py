@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from kverify._report.locking import locked
 from kverify._report.plain import to_plain
 from kverify._report.results import RELATIVE_FLOOR, ULP_EDGES, CheckResult, Shard
 from kverify._report.speeds import Table
@@ -67,18 +68,21 @@ class Report:
     def write(self, folder: str | os.PathLike[str], *, html: bool = True) -> None:
         """Write report.json and report.html into `folder`. An earlier file stays whole until the new one is.
 
-        Without `html`, an earlier report.html is removed, since it tells of another run.
+        Without `html`, an earlier report.html is removed, since it tells of another run. Raises
+        `UsageError` if a run in another process is still writing there.
         """
         page = Path(folder, "report.html")
         page.parent.mkdir(parents=True, exist_ok=True)
         checks = ",\n".join(result.json_text for result in self._stored())
-        _replace(page.with_suffix(".json"), f'{json.dumps(self._head())[:-1]}, "checks": [\n{checks}\n]}}\n')
-        if html:
-            from kverify._report.page import render_page
+        text = f'{json.dumps(self._head())[:-1]}, "checks": [\n{checks}\n]}}\n'
+        with locked(folder):
+            _replace(page.with_suffix(".json"), text)
+            if html:
+                from kverify._report.page import render_page
 
-            _replace(page, render_page(self))
-        else:
-            page.unlink(missing_ok=True)
+                _replace(page, render_page(self))
+            else:
+                page.unlink(missing_ok=True)
 
     def _stored(self) -> list[CheckResult]:
         return sorted([*self._results, *(each.result for each in self._kept)], key=_place)

@@ -22,8 +22,17 @@ class Baseline:
         self._is_replaced = bool(plan.report) and (
             os.path.realpath(report_file(path)) == os.path.realpath(Path(plan.report or "", "report.json"))
         )
+        self._file = report_file(path).absolute()  # a test may change the working directory
+        self._old = self._read(path)
+
+    def refresh(self) -> None:
+        """Once the report's folder is locked: until then, another run may have renewed the baseline."""
+        if self._is_replaced:
+            self._old = self._read(self._file)
+
+    def _read(self, path: str | Path) -> Report:
         try:
-            self._old = load_report(path)
+            return load_report(path)
         except UsageError as error:
             raise UsageError(f"no baseline: {error}") from None
 

@@ -1,36 +1,53 @@
 """Gathers the results of a pytest session in its controlling process, and reports them. Imports no torch."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from kverify._report.locking import locked
 from kverify._report.results import CheckResult, errored
 from kverify._run.plan import Plan
+from kverify.errors import UsageError
 
 # Reports are imported where they are used: they load Rich, which a session without checks has no need of.
 if TYPE_CHECKING:
     from kverify._report.report import Recorded, Report
+    from kverify._run.baseline import Baseline
 
 
 class Recorder:
+    """The pytest plugin that gathers the results, and writes the report as they come."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.partial = False
         self.regressed, self.comparison = False, ""
         self.unwritten: str | None = None  # why the report is not on disk
+        self.refusal: UsageError | None = None  # why the session was ended
         self.deselected: set[tuple[str, str]] = set()
         self.selection: str | None = None  # of a shard
         self.started: dict[str, dict[str, Any]] = {}
         self._finished: dict[str, CheckResult] = {}
         self._awaited: set[str] = set()
         self._folder = Path(plan.report).absolute() if plan.report else None
-        self._baseline = None
-        if plan.baseline:
-            from kverify._run.baseline import Baseline
+        self._lock: ExitStack | None = None
+        self._baseline = _baseline_of(plan)
 
-            self._baseline = Baseline(plan.baseline, plan)
+    def lock(self) -> None:
+        """Takes the report's folder until `close`. Raises `UsageError` if another run has it."""
+        if self._folder is None or self._lock is not None:
+            return
+        self._lock = ExitStack()
+        self._lock.enter_context(locked(self._folder))
+        if self._baseline:
+            self._baseline.refresh()
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
 
     def report(self, *, is_over: bool = True) -> "Report":
         """The run's results, and those that it keeps of a baseline which it replaces."""
@@ -78,7 +95,8 @@ class Recorder:
         self._awaited.discard(report.nodeid)
         if (entry := getattr(report, "kverify", None)) is None:
             return
-        is_first = not self.started
+        if is_first := not self.started:
+            self._lock_or_exit()
         self.started[report.nodeid] = entry
         result = None if report.nodeid in self._finished else _result(report, entry)
         if result is not None:
@@ -110,6 +128,17 @@ class Recorder:
                 self.text(failures=False, width=writer.fullwidth, colour=writer.hasmarkup)
             )
 
+    def pytest_unconfigure(self) -> None:
+        self.close()
+
+    def _lock_or_exit(self) -> None:
+        """At the first check, since a session without checks must neither make the folder nor be refused."""
+        try:
+            self.lock()
+        except UsageError as error:
+            self.refusal, self._folder = error, None
+            pytest.exit(f"kverify: {error}", pytest.ExitCode.USAGE_ERROR)
+
     def _write(self, *, is_over: bool) -> None:
         """A full disk must not cost the run, whose results are still printed."""
         if self._folder is None:
@@ -119,9 +148,19 @@ class Recorder:
             self.unwritten = None
         except OSError as error:
             self.unwritten = f"kverify: cannot write the report into {self.plan.report}: {error.strerror}."
+        except UsageError as error:  # a shard without checks has not locked the folder
+            self.unwritten = f"kverify: {error}"
 
 
 RECORDER = pytest.StashKey[Recorder]()
+
+
+def _baseline_of(plan: Plan) -> "Baseline | None":
+    if not plan.baseline:
+        return None
+    from kverify._run.baseline import Baseline
+
+    return Baseline(plan.baseline, plan)
 
 
 def _result(report: pytest.TestReport, entry: dict[str, Any]) -> CheckResult | None:

@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -30,9 +30,20 @@ def run_matrix(plan: Plan, keywords: str | None, gateways: Sequence[str]) -> Rec
     if keywords:
         arguments.append(f"-k {keywords}")
     recorder = Recorder(plan)
-    with Progress() as progress, mock.patch.dict(os.environ, ISOLATING), term_as_interrupt():
+    if plan.report and os.path.isdir(
+        plan.report
+    ):  # else at the first check, so that wrong use leaves no folder
+        recorder.lock()
+    with (
+        closing(recorder),
+        Progress() as progress,
+        mock.patch.dict(os.environ, ISOLATING),
+        term_as_interrupt(),
+    ):
         front = _Front(recorder, progress)
         code = pytest.main(arguments, plugins=[front])
+    if recorder.refusal:
+        raise recorder.refusal
     if refusals := [error for error in front.errors if error.startswith(matrix.REFUSED)]:
         raise UsageError(refusals[0].removeprefix(matrix.REFUSED))
     if code == pytest.ExitCode.USAGE_ERROR or (front.errors and not recorder.started):
