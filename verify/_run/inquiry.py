@@ -85,8 +85,6 @@ class Inquiry:
             remedies = size_remedies(
                 self.space, case, lambda other: self._passes(sighting, other, None, ENLARGED)
             )
-        device = f" --device {self.device}" if self.device else ""
-        command = f"kverify replay {shlex.quote(self.ledger.blank.name)} {encode(case)}{device}"
         return explain.problem(
             self.ledger.title,
             finding,
@@ -94,9 +92,25 @@ class Inquiry:
             sighting.verdict,
             label=label,
             remedies=remedies,
-            replay=(encode(case), command),
+            replay=self._replay(case),
             diagnosis=self._diagnosis(first, sighting),
         )
+
+    def unshrunk(self, sighting: Sighting) -> Problem:
+        """The problem as it was first seen. This runs no case."""
+        replay = self._replay(sighting.inputs.case)
+        return explain.problem(
+            self.ledger.title,
+            sighting.finding,
+            sighting.inputs,
+            sighting.verdict,
+            replay=replay,
+            diagnosis=Diagnosis(),
+        )
+
+    def _replay(self, case: Case) -> tuple[str, str]:
+        device = f" --device {self.device}" if self.device else ""
+        return encode(case), f"kverify replay {shlex.quote(self.ledger.blank.name)} {encode(case)}{device}"
 
     def _passes(
         self, sighting: Sighting, case: Case, pair: Pair | None, budget: Budget | None = None

@@ -48,12 +48,15 @@ class Runner:
         self.space = Space(description, PROFILES[options.profile])
         self.ledger = Ledger(name, dtype, description.pair, self.device)
         self.memory = Memory(f"{name}[{dtype}]") if options.remember else None
-        self.progress = progress or (lambda title, doing, case: None)
+        self._progress = progress or (lambda title, doing, case: None)
         self.inquiry = Inquiry(self.space, self.ledger, options.device, self._narrowing)
         self.outputs: list[str] = []
         self.tuned: dict[frozenset[str], Tuned] = {}
         self.remembered = 0
         self.current: Inputs | None = None
+        self._unshrunk: list[Case] = []  # for each failure, the case that showed it first
+        self._smallest: list[Case] = []
+        self._found: CheckResult | None = None
 
     @keeping_freed_memory()
     def run(self) -> CheckResult:
@@ -73,6 +76,9 @@ class Runner:
         except Exception as raised:
             error = self._error(raised)
         result = self.ledger.result(self._shrunk, weaknesses, error, notes, complete)
+        for case in self._unshrunk:
+            if self.memory and case not in self._smallest:
+                self.memory.forget(case)
         return replace(result, remembered=self.remembered, declared=self.description.declarations())
 
     def replay(self, case: Case) -> CheckResult:
@@ -122,6 +128,28 @@ class Runner:
             pair = replace(pair, settings=replace(pair.settings, inplace=(*pair.settings.inplace, SAVED)))
         return run_trial(pair, inputs, self.device, budget, self.ledger.tally.not_fused)
 
+    def found(self) -> CheckResult | None:
+        """The failures so far, in the cases that showed them first: the result of a check that is stopped."""
+        if len(self._failures()) > (len(self._found.problems) if self._found else 0):
+            result = self.ledger.result(
+                self.inquiry.unshrunk, notes=["it was stopped before it could finish"]
+            )
+            self._found = replace(
+                result, remembered=self.remembered, declared=self.description.declarations()
+            )
+        return self._found
+
+    def progress(self, title: str, doing: str, case: str) -> None:
+        """Before each case. That may be the last to run, so what has failed is remembered now."""
+        for sighting in self._failures()[len(self._unshrunk) :]:
+            self._unshrunk.append(sighting.inputs.case)
+            if self.memory:
+                self.memory.remember(sighting.inputs.case)
+        self._progress(title, doing, case)
+
+    def _failures(self) -> list[Sighting]:
+        return [sighting for sighting in self.ledger.sightings.values() if sighting.known is None]
+
     def _narrowing(self, case: Case) -> None:
         self.progress(self.ledger.title, "narrowing down a failure", encode(case))
 
@@ -129,6 +157,7 @@ class Runner:
         smallest = self.inquiry.smallest(first)
         if self.memory and first.known is None:
             self.memory.remember(smallest.inputs.case)
+            self._smallest.append(smallest.inputs.case)
         return self.inquiry.problem(smallest, "smallest case", first)
 
     def _error(self, error: Exception) -> Problem:
