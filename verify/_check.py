@@ -108,6 +108,7 @@ class Check:
             return replace(blank, problems=[error_problem(blank.title, description)])
         if description.settings.skip is not None and case is None:
             return replace(blank, status="skipped", notes=[f"skipped: {description.settings.skip}"])
+        runner = None
         try:
             runner = make_runner(name, description, getattr(torch, dtype), options, progress)
             if case is None:
@@ -117,7 +118,12 @@ class Check:
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
-            return replace(blank, problems=[error_problem(blank.title, error)])
+            result = (runner and runner.found()) or blank
+            return replace(result, problems=[*result.problems, error_problem(blank.title, error)])
+        except KeyboardInterrupt as stop:
+            if progress is None and runner and (found := runner.found()):  # else the caller has been told
+                stop.add_note(found.message)
+            raise
 
 
 def check(

@@ -222,19 +222,28 @@ def _list(given: argparse.Namespace) -> int:
 
 
 def _replay(given: argparse.Namespace) -> int:
+    from kverify._isolate.accidents import Step
     from kverify._isolate.messages import Job
     from kverify._isolate.supervisor import Supervisor
     from kverify._run.plan import make_plan
+    from kverify._run.session import term_as_interrupt
 
     # The project's report is that of its whole run, which one case must not replace.
     settings = {key: value for key, value in _settings().items() if key in ("device", "timeout")}
     plan = make_plan(settings, given_flags(given) | {"seed": 0})
-    with closing(Supervisor(plan.timeout)) as supervisor:
-        results = [supervisor.run(Job(plan.options, name=given.check, case=given.case))]
-    show(render_text(results, **style()))
+    steps: list[Step] = []
+    partial = False
+    with term_as_interrupt(), closing(Supervisor(plan.timeout)) as supervisor:
+        try:
+            results = [supervisor.run(Job(plan.options, name=given.check, case=given.case), steps.append)]
+        except KeyboardInterrupt:
+            if not steps or steps[-1].found is None:
+                raise
+            results, partial = [steps[-1].found], True
+    show(render_text(results, partial=partial, **style()))
     if plan.report:
-        Report(results).write(plan.report)
-    if given.script:
+        Report(results, partial=partial).write(plan.report)
+    if given.script and not partial:
         _write_script(given, results[0].message)
     return exit_status(results)
 

@@ -2,11 +2,15 @@
 
 import sys
 from collections.abc import Generator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import pytest
 
 from kverify._describe.deferring import deferring_errors
+from kverify._isolate.accidents import Step
+from kverify._isolate.relay import LISTENER
 from kverify._run.crew import Crew
 from kverify._run.flags import add_flags, given_flags
 from kverify._run.item import CheckItem
@@ -35,12 +39,24 @@ def pytest_configure(config: pytest.Config) -> None:
         try:
             plan = make_plan(read_settings(config.rootpath), given, under_pytest=True)
             config.stash[RECORDER] = Recorder(plan)
+            config.stash[LISTENER] = partial(_observe, config)
         except UsageError as error:
             raise pytest.UsageError(f"kverify: {error}") from None
     recorder = config.stash[RECORDER]
     config.stash[PLAN] = recorder.plan
     config.pluginmanager.register(recorder, "kverify-recorder")
     config.pluginmanager.register(Crew(recorder), "kverify-crew")
+
+
+def _observe(config: pytest.Config, step: Step) -> None:
+    """Prints a failure at once, since a crash or a SIGTERM ends pytest without its summary."""
+    if (notice := config.stash[RECORDER].observe(step)) is None:
+        return
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    # xdist's controller captures nothing, and calls this from another thread.
+    is_controller = config.pluginmanager.has_plugin("dsession")
+    with capture.global_and_fixture_disabled() if capture and not is_controller else nullcontext():
+        print(f"\n{notice}", file=sys.stderr, flush=True)
 
 
 @pytest.hookimpl(wrapper=True)

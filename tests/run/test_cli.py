@@ -40,7 +40,10 @@ def test_every_status_leaves_the_later_checks_running_in_a_child_process(project
     assert ran.status == 1
     assert project.statuses() == {
         **dict.fromkeys(["import", "skipped", "inside"], "skipped"),
-        **{"blank": "error", "known": "xfailed", "wrong": "failed", "right": "passed"},
+        "blank": "error",
+        "known": "xfailed",
+        "wrong": "failed",
+        "right": "passed",
     }
     assert project.checks()["skipped"]["notes"] == ["skipped: not today"]
     assert not project.report()["partial"]

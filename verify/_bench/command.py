@@ -46,7 +46,7 @@ def bench(
         except KeyboardInterrupt:
             progress.say("Interrupted")
             partial = True
-    results = list(meeting.results.values())
+    results = list((pool.found | meeting.results).values())
     tables = withheld([meeting.tables[index] for index in sorted(meeting.tables)], results)
     report = Report(
         results, profile=plan.options.profile, seed=plan.options.seed, partial=partial, speeds=tables

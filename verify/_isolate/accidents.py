@@ -1,5 +1,6 @@
 """The result of a check that never returned one. Imports no torch."""
 
+import shlex
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,9 +23,23 @@ class Step:
     described: str | None = None
     replay: str | None = None
     limit: float = 0.0  # the seconds that it may take, if it has a limit of its own
+    found: CheckResult | None = None  # the failures before this step, which must outlast it
 
 
 Listener = Callable[[Step], None]
+
+
+def replay_command(name: str, case: str, device: str | None) -> str:
+    """`device` is the one that the user asked for, if any."""
+    return f"kverify replay {shlex.quote(name)} {case}" + (f" --device {device}" if device else "")
+
+
+def after(found: CheckResult | None, result: CheckResult) -> CheckResult:
+    """The result of a check that had `found` failures, and then ended early with `result`."""
+    if found is None:
+        return result
+    seconds = max(found.seconds, result.seconds)
+    return replace(found, problems=[*found.problems, *result.problems], seconds=seconds)
 
 
 def died(step: Step, code: int | None, place: str | None = None) -> CheckResult:
@@ -60,7 +75,7 @@ def _failed(step: Step, headline: str, details: list[tuple[str, str | None]]) ->
     message = paragraph(
         f"{title_of(step.name, step.dtype)}: {headline}", [(label, text) for label, text in lines if text]
     )
-    return CheckResult(
+    result = CheckResult(
         step.name,
         step.dtype,
         "failed",
@@ -70,3 +85,4 @@ def _failed(step: Step, headline: str, details: list[tuple[str, str | None]]) ->
         device=step.device,
         seconds=step.seconds,
     )
+    return after(step.found, result)

@@ -6,8 +6,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+from kverify._isolate.accidents import Step
 from kverify._isolate.messages import Answer, Job
 from kverify._isolate.supervisor import Supervisor
+from kverify._report.results import CheckResult
 from kverify._run.workers import WORKERS_PER_GPU, visible_gpus
 
 _STDERR = 2
@@ -17,6 +19,8 @@ class Pool:
     """`workers` is a number or "auto". Each keeps its process, and what that has cached, between jobs."""
 
     def __init__(self, workers: str, timeout: float, device: str | None) -> None:
+        # By name and dtype, the failures that checks found as they ran, for those that are then stopped.
+        self.found: dict[tuple[str, str], CheckResult] = {}
         gpus = [] if device == "cpu" else visible_gpus()
         cores = len(os.sched_getaffinity(0))
         count = (
@@ -38,7 +42,11 @@ class Pool:
 
     def _ask(self, job: Job) -> Answer:
         supervisor: Supervisor = self._own.at
-        return supervisor.ask(job)
+        return supervisor.ask(job, self._observe)
+
+    def _observe(self, step: Step) -> None:
+        if step.found is not None:
+            self.found[step.name, step.dtype] = step.found
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
 
@@ -79,6 +79,13 @@ class Process:
         except (EOFError, OSError):
             self._wait(_GRACE)
             raise Gone from None
+
+    def unread(self) -> Iterator[object]:
+        """Kills the process, and gives the messages that it had sent and `receive` has not returned."""
+        self._wait(0)
+        with suppress(Exception):  # an interrupt in `receive` may have left half a message
+            while self._pipe.poll():
+                yield self._pipe.recv()
 
     def last_place(self) -> str | None:
         """The innermost line of the user's code in the stack that faulthandler wrote."""

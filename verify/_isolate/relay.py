@@ -1,7 +1,7 @@
 """Carries each step from xdist's workers to the controller, which outlives them. Imports no torch."""
 
+import json
 import time
-from dataclasses import asdict
 from typing import Any
 
 import pytest
@@ -15,7 +15,9 @@ LISTENER = pytest.StashKey[Listener]()
 def listener_of(config: pytest.Config) -> Listener:
     if (worker := getattr(config, "workerinput", None)) is None:
         return config.stash.get(LISTENER, lambda step: None)
-    return lambda step: worker["kverify_steps"].send(asdict(step))
+    return lambda step: worker["kverify_steps"].send(
+        vars(step) | {"found": step.found and step.found.json_text}
+    )
 
 
 class Relay:
@@ -35,6 +37,7 @@ class Relay:
         return hung(step, timeout) if 0 < timeout <= time.monotonic() - since else died(step, None)
 
     def _receive(self, fields: dict[str, Any]) -> None:
-        step = Step(**fields)
+        found = fields["found"] and CheckResult.from_json(json.loads(fields["found"]))
+        step = Step(**fields | {"found": found})
         self._last = step, time.monotonic()
         self._listener(step)

@@ -1,10 +1,10 @@
 """Runs a check, telling of each case before it starts and looking at the CUDA context after it."""
 
 import re
-import shlex
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ import torch
 from kverify._check import Check
 from kverify._describe.description import Description
 from kverify._describe.shapes import NoSuchShape
-from kverify._isolate.accidents import Listener, Step, ruined
+from kverify._isolate.accidents import Listener, Step, replay_command, ruined
 from kverify._report.results import CheckResult
 from kverify._run.entries import Entry
 from kverify._run.options import Options, choose_device
@@ -48,7 +48,11 @@ def run_in_steps(
         return entry.run(dtype, options)
     step = Step(entry.name, dtype, choose_device(options.device), tuple(description.declarations()))
     started = time.perf_counter()
-    device = f" --device {options.device}" if options.device else ""
+    runners: list[Runner] = []
+
+    def make_runner(*arguments: Any) -> Runner:
+        runners.append(runner(*arguments))
+        return runners[-1]
 
     def before_case(title: str, doing: str, text: str) -> None:
         nonlocal step
@@ -62,15 +66,16 @@ def run_in_steps(
             seconds=round(time.perf_counter() - started, 2),
             case=text,
             described=_described(description, decode(text)),
-            replay=f"kverify replay {shlex.quote(entry.name)} {text}{device}",
+            replay=replay_command(entry.name, text, options.device),
+            found=runners[-1].found(),
         )
         listener(step)
 
     listener(step)
     try:
-        result = entry.run(dtype, options, before_case, case, runner)
+        result = entry.run(dtype, options, before_case, case, make_runner)
     except pytest.skip.Exception as reason:
-        result = CheckResult(entry.name, dtype, "skipped", notes=[f"skipped: {reason}"])
+        result = step.found or CheckResult(entry.name, dtype, "skipped", notes=[f"skipped: {reason}"])
     except _Ruined as error:
         return ruined(step, str(error))
     return ruined(step, late) if (late := context_error()) else result

@@ -71,6 +71,11 @@ class Supervisor:
                     case Debugging():
                         limit = 0
             return message
+        except KeyboardInterrupt:
+            for message in process.unread():
+                if isinstance(message, Step) and message.found:
+                    listener(message)
+            raise
         except Silent:
             if step is not None:
                 return Answer(result=hung(step, limit, process.last_place()), is_spoilt=True, has_hung=True)

@@ -27,6 +27,7 @@ _ERRANDS = "kverify._mutate.errands"
 def mutate(plan: Plan, keywords: str | None, min_score: float) -> int:
     started = time.monotonic()
     tried: list[Tried] = []
+    surveyed: dict[tuple[str, str], CheckResult] = {}
     with (
         term_as_interrupt(),
         tempfile.TemporaryDirectory(prefix="kverify-") as folder,
@@ -34,11 +35,17 @@ def mutate(plan: Plan, keywords: str | None, min_score: float) -> int:
         Progress() as progress,
     ):
         jobs = chosen_jobs(pool, plan, keywords)
-        results, mutants = _survey(pool, jobs, folder, progress)
-        if not (status := exit_status(results)) and mutants:
+        mutants = _survey(pool, jobs, folder, progress, surveyed)
+        if mutants and not exit_status(list(surveyed.values())):
             _hunt(pool, Job(plan.options, plan.targets), mutants, folder, progress, tried)
-    if status:
-        show(render_text([each for each in results if exit_status([each])] or results, **style()))
+    known = pool.found | surveyed
+    results = [known[key] for job in jobs if (key := (str(job.name), job.dtype)) in known]
+    if status := exit_status(results, partial := len(surveyed) < len(jobs)):
+        show(
+            render_text(
+                [each for each in results if exit_status([each])] or results, partial=partial, **style()
+            )
+        )
         show("Nothing was mutated: a score needs checks that pass.")
         return status
     if not mutants:
@@ -50,18 +57,26 @@ def mutate(plan: Plan, keywords: str | None, min_score: float) -> int:
 
 
 def _survey(
-    pool: Pool, jobs: Sequence[Job], folder: str, progress: Progress
-) -> tuple[list[CheckResult], list[Mutant]]:
+    pool: Pool,
+    jobs: Sequence[Job],
+    folder: str,
+    progress: Progress,
+    results: dict[tuple[str, str], CheckResult],
+) -> list[Mutant]:
+    """Fills `results`, as far as it gets before an interrupt. After one there are no mutants."""
     progress.total = len(jobs)
-    results: dict[int, CheckResult] = {}
     mutants: set[Mutant] = set()
     errand = Errand(f"{_ERRANDS}:survey", (folder,))
-    for index, answer in pool.answers([replace(job, errand=errand) for job in jobs]):
-        assert answer.result is not None, "a survey has the check's result"
-        results[index] = answer.result
-        mutants.update(answer.found or ())
-        progress.finished(answer.result)
-    return [results[index] for index in sorted(results)], sorted(mutants)
+    try:
+        for index, answer in pool.answers([replace(job, errand=errand) for job in jobs]):
+            assert answer.result is not None, "a survey has the check's result"
+            mutants.update(answer.found or ())
+            progress.finished(answer.result)
+            results[str(jobs[index].name), jobs[index].dtype] = answer.result
+    except KeyboardInterrupt:
+        progress.say("Interrupted")
+        return []
+    return sorted(mutants)
 
 
 def _hunt(

@@ -1,5 +1,6 @@
 """Gathers the results of a pytest session in its controlling process, and reports them. Imports no torch."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from kverify._isolate.accidents import Step, after, replay_command
 from kverify._report.locking import locked
 from kverify._report.results import CheckResult, errored
+from kverify._report.words import printable
 from kverify._run.plan import Plan
 from kverify.errors import UsageError
 
@@ -31,7 +34,10 @@ class Recorder:
         self.selection: str | None = None  # of a shard
         self.started: dict[str, dict[str, Any]] = {}
         self._finished: dict[str, CheckResult] = {}
+        self._found: dict[tuple[str, str], CheckResult] = {}  # the failures of checks that have not finished
         self._awaited: set[str] = set()
+        self._is_over = False
+        self._writing = threading.RLock()  # xdist delivers a worker's steps in a thread of its own
         self._folder = Path(plan.report).absolute() if plan.report else None
         self._lock: ExitStack | None = None
         self._baseline = _baseline_of(plan)
@@ -49,21 +55,38 @@ class Recorder:
         if self._lock is not None:
             self._lock.close()
 
-    def report(self, *, is_over: bool = True) -> "Report":
-        """The run's results, and those that it keeps of a baseline which it replaces."""
-        own = self._report(is_over)
-        return self._report(is_over, self._baseline.kept(own, self.deselected)) if self._baseline else own
+    def observe(self, step: Step) -> str | None:
+        """Stores the failures that a running check has found. Returns a notice of those that are new."""
+        if (found := step.found) is None:
+            return None
+        with self._writing:
+            known = self._found.get((step.name, step.dtype))
+            if not (new := found.problems[len(known.problems) if known else 0 :]):
+                return None
+            self._found[step.name, step.dtype] = found
+            if self.started:
+                self._write()
+        device = self.plan.options.device
+        commands = dict.fromkeys(replay_command(step.name, each.case, device) for each in new if each.case)
+        return printable("\n".join(f"kverify: {found.title} fails, before shrinking: {x}" for x in commands))
 
-    def _report(self, is_over: bool, kept: Sequence["Recorded"] = ()) -> "Report":
+    def report(self) -> "Report":
+        """The run's results, and those that it keeps of a baseline which it replaces."""
+        own = self._report()
+        return self._report(self._baseline.kept(own, self.deselected)) if self._baseline else own
+
+    def _report(self, kept: Sequence["Recorded"] = ()) -> "Report":
         """Of a check that ran twice, it has the worse result."""
         from kverify._report.merging import by_check
         from kverify._report.report import Report
 
+        with self._writing:
+            results = [*self._finished.values(), *self._found.values()]
         return Report(
-            list(by_check(self._finished.values()).values()),
+            list(by_check(results).values()),
             profile=self.plan.options.profile,
             seed=self.plan.options.seed,
-            partial=self.partial or not is_over,
+            partial=self.partial or not self._is_over,
             shard=self.plan.shard,
             selections=[self.selection] if self.selection else (),
             kept=kept,
@@ -100,9 +123,12 @@ class Recorder:
         self.started[report.nodeid] = entry
         result = None if report.nodeid in self._finished else _result(report, entry)
         if result is not None:
-            self._finished[report.nodeid] = result
+            with self._writing:
+                found = self._found.pop((result.name, result.dtype), None)
+                # Without a result of its own, the check was ended from outside, as by pytest-timeout.
+                self._finished[report.nodeid] = result if "result" in entry else after(found, result)
         if is_first or result is not None:  # so that a kill leaves neither less than this nor an older run
-            self._write(is_over=False)
+            self._write()
 
     @pytest.hookimpl(tryfirst=True)  # before xdist waits for its workers
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -110,20 +136,21 @@ class Recorder:
             return
         cut_short = exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
         self.partial |= cut_short or bool(self._awaited or self.started.keys() - self._finished.keys())
+        self._is_over = True
         if self.started or (self.plan.shard and self.deselected):
-            self._write(is_over=True)
+            self._write()
         if self._baseline and (self.started or self.plan.expects_all):
-            self.regressed, self.comparison = self._baseline.compare(
-                self._report(is_over=True), self.deselected
-            )
+            self.regressed, self.comparison = self._baseline.compare(self._report(), self.deselected)
         is_content = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
         if is_content and (self.regressed or self.unwritten):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._finished or self.regressed:
+        if self._finished or self._found or self.regressed:
             writer = terminalreporter.config.get_terminal_writer()
             terminalreporter.section("kverify")
+            for found in list(self._found.values()):  # pytest has printed the other failures
+                terminalreporter.write_line(printable(found.message) + "\n")
             terminalreporter.write_line(
                 self.text(failures=False, width=writer.fullwidth, colour=writer.hasmarkup)
             )
@@ -139,12 +166,13 @@ class Recorder:
             self.refusal, self._folder = error, None
             pytest.exit(f"kverify: {error}", pytest.ExitCode.USAGE_ERROR)
 
-    def _write(self, *, is_over: bool) -> None:
+    def _write(self) -> None:
         """A full disk must not cost the run, whose results are still printed."""
         if self._folder is None:
             return
         try:
-            self.report(is_over=is_over).write(self._folder, html=is_over)
+            with self._writing:
+                self.report().write(self._folder, html=self._is_over)
             self.unwritten = None
         except OSError as error:
             self.unwritten = f"kverify: cannot write the report into {self.plan.report}: {error.strerror}."

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+from kverify._isolate.accidents import Step
 from kverify._isolate.environment import ISOLATING
 from kverify._isolate.relay import LISTENER
 from kverify._report.progress import Progress
@@ -88,8 +89,14 @@ class _Front:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Any:
-        config.stash[RECORDER], config.stash[LISTENER] = self.recorder, self.progress.running
+        config.stash[RECORDER], config.stash[LISTENER] = self.recorder, self._observe
         return (yield)
+
+    def _observe(self, step: Step) -> None:
+        # In this process a crash would end the command before it prints the report.
+        if (notice := self.recorder.observe(step)) and self.recorder.plan.workers == "0":
+            self.progress.say(notice)
+        self.progress.running(step)
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
