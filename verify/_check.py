@@ -11,6 +11,7 @@ import torch
 
 from kverify._describe.deferring import DEFERRING
 from kverify._describe.description import Description, describe, describe_reference
+from kverify._describe.extents import validate_extents
 from kverify._describe.inheriting import ATTRIBUTE, inherit, merge, op_settings
 from kverify._describe.settings import SettingsDict, read_dtypes
 from kverify._describe.signatures import function_name
@@ -113,7 +114,7 @@ class Check:
             runner = make_runner(name, description, getattr(torch, dtype), options, progress)
             if case is None:
                 return runner.run()
-            validate_case(description, case)
+            _validate_replay(description, case)
             return runner.replay(case)
         except UsageError:
             raise
@@ -124,6 +125,16 @@ class Check:
             if progress is None and runner and (found := runner.found()):  # else the caller has been told
                 stop.add_note(found.message)
             raise
+
+
+def _validate_replay(description: Description, case: Case) -> None:
+    validate_case(description, case)
+    arguments = description.arguments
+    options = {name: arguments[name].option(n) for name, n in case.options.items() if arguments[name].is_size}
+    try:
+        validate_extents(arguments, {**options, **case.sizes}, case.leading)
+    except DescriptionError as error:
+        raise UsageError(f"this case cannot be built: {error}") from None
 
 
 def check(

@@ -182,10 +182,13 @@ def test_the_printed_command_replays_a_failure_until_it_is_mended(project, repla
         ("kernels.py::right", "D=3", "is no case"),
         ("kernels.py::right", "v9,float32", "needs a newer kverify"),
         ("kernels.py::right", "v1,float32,dim.N=3", "does not fit the check"),
+        pytest.param("kernels.py::right", f"v1,float32,dim.D={10**400}", "below 2^63", id="a huge size"),
+        pytest.param("kernels.py::right", "v1,float32,leading=1" + "x1" * 69, "70 leading dims", id="rank"),
+        ("kernels.py::rows", f"v1,float32,dim.D={2**40},leading={2**40}", "comes out too large"),
     ],
 )
 def test_a_wrong_replay_is_named(project, replay, check, case, cause):
-    project.write("kernels.py", RIGHT)
+    project.write("kernels.py", RIGHT + "rows = kv.check(double, double, {'x': '... D'})")
     replayed = replay(check, case)
     assert replayed.status == 2
     assert cause in replayed.err

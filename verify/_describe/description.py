@@ -1,6 +1,7 @@
 """Validates `args` and the settings together, into what a sweep needs."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -19,7 +20,8 @@ from kverify._describe.calls import (
     wanted_names,
 )
 from kverify._describe.construction import plan_construction
-from kverify._describe.domains import Domain, read_domain, read_leading
+from kverify._describe.domains import Domain, read_domain, read_leading, refuse_huge
+from kverify._describe.extents import validate_extents, validate_sweep
 from kverify._describe.pair import Pair, make_pair
 from kverify._describe.settings import Settings, read_dtypes, read_settings
 from kverify._describe.signatures import defaults_of, function_name, takes
@@ -95,6 +97,7 @@ def describe(
     leading = None
     if any(argument.shape and argument.shape.leading for argument in arguments.values()):
         leading = read_leading(settings.dims[LEADING]) if LEADING in settings.dims else ()
+    validate_sweep(arguments, domains, leading)
     description = Description(pair, arguments, _build_order(arguments), domains, leading)
     _validate_examples(description)
     _validate_independent(description)
@@ -137,13 +140,20 @@ def _read_args(args: Any, reference: Callable[..., Any]) -> dict[str, Argument]:
     for name, default in defaults_of(reference).items():
         if isinstance(default, str) and isinstance(value := args.get(name), str):
             raise DescriptionError(f"args[{name!r}]: a string is a shape. For a choice, write [{value!r}].")
-    read = {name: read_argument(name, value) for name, value in args.items()}
+    read = {name: _read_argument(name, value) for name, value in args.items()}
     choices = [each.spec.values for each in read.values() if isinstance(each.spec, Choice)]
     if len(choices) == len(read) and any(isinstance(values[0], str | tuple) for values in choices):
         raise DescriptionError(
             "args describes no tensor. A shape is one string, such as 'B D' or '4 8'. A list holds choices."
         )
     return read
+
+
+def _read_argument(name: str, value: Any) -> Argument:
+    try:
+        return read_argument(name, value)
+    except OverflowError:
+        raise DescriptionError(f"args[{name!r}] has a number that is too large for a float.") from None
 
 
 def _domains(arguments: Mapping[str, Argument], settings: Settings, more: Sequence[str]) -> dict[str, Domain]:
@@ -201,11 +211,19 @@ def _validate_examples(description: Description) -> None:
                     raise DescriptionError(f"in the example {title!r}: {unknown(kind, name, known)}")
         if missing := [name for name in dims if name not in example.dims]:
             raise DescriptionError(f"the example {title!r} gives no size for {', '.join(missing)}.")
+        refuse_huge(f"the example {title!r}", *example.dims.values())
+        if any(
+            isinstance(scale, int) and abs(scale) > sys.float_info.max for scale in example.scales.values()
+        ):
+            raise DescriptionError(f"the example {title!r} has a scale that is too large for a float.")
         for name, size in example.dims.items():
-            if name == LEADING:
-                read_leading(size)
-            elif type(size) is not int or size < 0:
+            if name != LEADING and (type(size) is not int or size < 0):
                 raise DescriptionError(f"in the example {title!r}, {name} must be one size, not {size!r}.")
+        try:
+            leading = read_leading(example.dims[LEADING])[0] if LEADING in example.dims else ()
+            validate_extents(description.arguments, {**example.options, **example.dims}, leading)
+        except DescriptionError as error:
+            raise DescriptionError(f"in the example {title!r}: {error}") from None
         if example.dtypes is not None:
             read_dtypes(example.dtypes)
 

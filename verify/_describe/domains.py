@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kverify._describe.specs import Dim
+from kverify._limits import MAX_RANK, MAX_SIZE, RANK_LIMIT, SIZE_LIMIT
 from kverify.errors import DescriptionError
 
 
@@ -67,14 +68,21 @@ def _is_size(value: object) -> bool:
     return type(value) is int and value >= 0
 
 
+def refuse_huge(where: str, *sizes: object) -> None:
+    """Before a message shows them: Python cannot print an int of thousands of digits."""
+    if any(isinstance(size, int) and abs(size) > MAX_SIZE for size in sizes):
+        raise DescriptionError(f"{where} has a size that is too large. {SIZE_LIMIT}")
+
+
 def read_domain(name: str, value: Any, divisor: int = 1) -> Domain:
     """The domain that `dims={name: value}` gives a dim which the shapes divide by `divisor`."""
     if isinstance(value, Dim):
         return _ruled(name, value, divisor)
-    if isinstance(value, range) and len(value) > 99 and value.step > 0 and value.start % value.step == 0:
+    if isinstance(value, range) and value[99:] and value.step > 0 and value.start % value.step == 0:
         return _ruled(name, Dim(at_least=value[0], at_most=value[-1], multiple_of=value.step), divisor)
     sizes = value if isinstance(value, list | tuple | range) else [value]
-    if not 0 < len(sizes) <= 99 or not all(map(_is_size, sizes)):
+    refuse_huge(f"dims[{name!r}]", *sizes[:100])
+    if not sizes or sizes[99:] or not all(map(_is_size, sizes)):
         raise DescriptionError(
             f"dims[{name!r}] is {value!r:.60}. Give a size, a list of 1 to 99 sizes, or a kv.Dim(...)."
         )
@@ -84,10 +92,14 @@ def read_domain(name: str, value: Any, divisor: int = 1) -> Domain:
 
 
 def _ruled(name: str, rule: Dim, divisor: int) -> Domain:
+    if type(rule.at_most) is int:  # a bound past every size does no harm
+        rule = replace(rule, at_most=min(rule.at_most, MAX_SIZE))
+    refuse_huge(f"dims[{name!r}]", rule.at_least, rule.multiple_of, rule.at_most)
     numbers = [rule.at_least, rule.multiple_of, 0 if rule.at_most is None else rule.at_most]
     if not all(map(_is_size, numbers)) or rule.multiple_of == 0:
         raise DescriptionError(f"dims[{name!r}] is {rule}. Its bounds and multiple must be positive ints.")
     domain = Domain(replace(rule, multiple_of=math.lcm(rule.multiple_of, divisor)))
+    refuse_huge(f"dims[{name!r}]", domain.smallest)
     too_large = rule.at_most is not None and domain.smallest > rule.at_most
     if too_large or domain.smallest % domain.rule.multiple_of:
         raise DescriptionError(f"dims[{name!r}] admits no size: {name} {domain}.")
@@ -98,6 +110,9 @@ def read_leading(value: Any) -> tuple[tuple[int, ...], ...]:
     """The shapes that `dims={"...": value}` lists. A bare size is one leading dim."""
     listed = value if isinstance(value, list) else [value]
     shapes = tuple(tuple(item) if isinstance(item, tuple | list) else (item,) for item in listed)
+    if (rank := max(map(len, shapes), default=0)) > MAX_RANK:
+        raise DescriptionError(f"dims['...'] has a shape of {rank} dims. {RANK_LIMIT}")
+    refuse_huge("dims['...']", *(size for shape in shapes for size in shape))
     if not 0 < len(shapes) <= 99 or not all(_is_size(size) for shape in shapes for size in shape):
         raise DescriptionError(
             f"dims['...'] is {value!r:.60}. Give a list of shapes, such as [(4,), (2, 3)]."

@@ -1,6 +1,6 @@
 """The settings that `check`, `op`, `implements` and `compare` share."""
 
-import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -149,7 +149,9 @@ def _level(value: Any) -> str:
 
 
 def _tolerance(value: Any) -> float | None:
-    if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise DescriptionError("the number is too large for a float.")
+    if value is not None and not (isinstance(value, int | float) and 0 <= value <= sys.float_info.max):
         raise DescriptionError(f"expected a finite number from 0, not {value!r}.")
     return value
 

@@ -10,6 +10,7 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
+from kverify._describe.domains import refuse_huge
 from kverify._names import LEADING
 from kverify.errors import DescriptionError
 
@@ -102,6 +103,7 @@ def parse_shape(text: object) -> Shape:
 
 def parse_size(size: object) -> Shape:
     """One size, given as a number or as an expression."""
+    refuse_huge("it", size)
     shape = parse_shape(str(size) if isinstance(size, int) else size)
     if shape.leading or len(shape.sizes) != 1:
         raise DescriptionError(f"{size!r} must be one size, such as 'N', 'N-1' or 16.")
@@ -120,6 +122,8 @@ def _parse(text: str) -> Shape:
             size = None
         if size is None or not _is_size(size):
             raise DescriptionError(f"cannot read {word!r} in the shape {text!r}. {_GRAMMAR}")
+        numbers = [node.value for node in ast.walk(size) if isinstance(node, ast.Constant)]
+        refuse_huge(f"the shape {text!r:.60}", *numbers)
         sizes.append(size)
     return Shape(text, leading, tuple(sizes))
 

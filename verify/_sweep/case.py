@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 import torch
 
 from kverify._dtypes import dtype_name, swept_dtype
+from kverify._limits import MAX_RANK, MAX_SIZE, RANK_LIMIT
 from kverify._names import LEADING
 from kverify.errors import UsageError
 
@@ -89,7 +90,11 @@ def decode(text: str) -> Case:
         for word in words[1:]:
             key, value = word.split("=")
             _read_field(fields, key, value)
+        if (rank := len(fields.get("leading", ()))) > MAX_RANK:
+            raise UsageError(f"this case has {rank} leading dims. {RANK_LIMIT}")
         return Case(dtype, **fields)
+    except UsageError:
+        raise
     except (ValueError, IndexError):
         raise UsageError(
             f"{text!r:.120} is no case. Copy the whole word that a failure prints after the check's name: "
@@ -100,6 +105,8 @@ def decode(text: str) -> Case:
 def _count(text: str) -> int:
     if not text.isdigit():
         raise ValueError
+    if len(text) > 100 or int(text) > MAX_SIZE:  # Python cannot read an int of thousands of digits
+        raise UsageError(f"this case has a number that is too large, {text:.24}. Each must be below 2^63.")
     return int(text)
 
 
