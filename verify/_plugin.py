@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import pytest
@@ -39,7 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
         try:
             plan = make_plan(read_settings(config.rootpath), given, under_pytest=True)
             config.stash[RECORDER] = Recorder(plan)
-            config.stash[LISTENER] = partial(_observe, config)
+            config.stash[LISTENER] = lambda step: _observe(config, step)
         except UsageError as error:
             raise pytest.UsageError(f"kverify: {error}") from None
     recorder = config.stash[RECORDER]

@@ -37,7 +37,7 @@ class Relay:
         return hung(step, timeout) if 0 < timeout <= time.monotonic() - since else died(step, None)
 
     def _receive(self, fields: dict[str, Any]) -> None:
-        found = fields["found"] and CheckResult.from_json(json.loads(fields["found"]))
-        step = Step(**fields | {"found": found})
+        found = fields.pop("found")
+        step = Step(**fields, found=found and CheckResult.from_json(json.loads(found)))
         self._last = step, time.monotonic()
         self._listener(step)
