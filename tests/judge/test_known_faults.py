@@ -7,7 +7,10 @@ import kverify as kv
 
 
 def tripled_gradient(x):
-    return x.detach() * 2 + (x - x.detach()) * 6
+    out = x * 2
+    if out.requires_grad:
+        out.register_hook(lambda grad: 3 * grad)
+    return out
 
 
 @pytest.mark.parametrize(

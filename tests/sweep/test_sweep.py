@@ -51,7 +51,12 @@ def test_the_covering_set_has_every_pair(monkeypatch):
         "values": lambda case: case.values.get("x"),
         "flag": lambda case: case.options.get("flag"),
     }
-    counts = {"width": 4, "layout": len(layouts_for(2)), "values": len(PATTERNS.keys() - set(NANS)), "flag": 2}
+    counts = {
+        "width": 4,
+        "layout": len(layouts_for(2)),
+        "values": len(PATTERNS.keys() - set(NANS)),
+        "flag": 2,
+    }
     for a, b in itertools.combinations(levels, 2):
         assert len({(levels[a](case), levels[b](case)) for case in cases}) == counts[a] * counts[b], (a, b)
     assert max(case.sizes["D"] for case in cases) > 16384

@@ -175,7 +175,13 @@ class Growth:
         ]
 
     def _may_move(
-        self, wanted: dict[Site, Extent], moved: set[Site], drives: bool, base: Attempt, last: Attempt, dim: str
+        self,
+        wanted: dict[Site, Extent],
+        moved: set[Site],
+        drives: bool,
+        base: Attempt,
+        last: Attempt,
+        dim: str,
     ) -> bool:
         """A dim whose own tiles have been found is not grown far for a site that shows no sign of it."""
         is_untried = last.case.size(dim) < _WIDE or last is base
