@@ -37,7 +37,7 @@ class InThisProcess:
     """Stands in for the pool, whose processes take seconds to start."""
 
     def __init__(self, *settings):
-        pass
+        self.found = {}
 
     def answers(self, jobs):
         for index, job in enumerate(jobs):

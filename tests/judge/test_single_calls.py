@@ -46,6 +46,22 @@ def test_a_kernel_that_works_in_fp32_still_passes_there(reference, inputs):
     ).passed
 
 
+@pytest.mark.parametrize(
+    ("spoil", "passes"),
+    [
+        (lambda y: y, True),
+        (lambda y: y * 1.02, False),
+        (lambda y: y.index_fill(1, torch.tensor(7), 0), False),
+    ],
+)
+def test_a_kernel_that_rounds_twice_passes_there_only_if_it_is_close(spoil, passes):
+    def reference(x):
+        mean = x.mean(-1, keepdim=True)
+        return (x - mean) * torch.rsqrt((x * x).mean(-1, keepdim=True) - mean * mean + 1e-5) * 1.1 * 0.3
+
+    assert kv.compare(lambda x: spoil(normalised(x) * 1.1 * 0.3), reference, SHIFTED).passed is passes
+
+
 def test_a_tolerance_set_by_hand_that_zeros_would_pass_is_too_weak():
     assert kinds(kv.compare(torch.zeros_like, lambda x: x * 1e-4, randn(50), atol=0.01)) == ["weak"]
 

@@ -13,6 +13,11 @@ from kverify._run.targets import find_check
 from kverify._sweep.case import Case, decode
 
 
+def is_only_weak(report):
+    """Where the honest error exceeds the value, a right kernel has shown nothing, and is not called wrong."""
+    return {each["kind"] for each in report.to_dict()["checks"][0]["failure"]["findings"]} == {"weak"}
+
+
 def in_place(x, w):
     y = x * w
     y[..., 0] += 1
@@ -143,7 +148,7 @@ def test_nearly_equal_operands_may_round_apart():
 
     x, keys = torch.randn(4000, 1, 1).bfloat16(), torch.full((2, 1), 120.0).bfloat16()
     assert kernel(x, keys).count_nonzero() in range(1, 80)
-    kv.assert_matches(kernel, difference, (x, keys), precision="fused")
+    assert is_only_weak(kv.compare(kernel, difference, (x, keys), precision="fused"))
 
 
 def test_float64s_own_subnormals_add_no_noise():
@@ -265,7 +270,7 @@ def test_each_query_has_its_own_error_in_delta(precision):
         return lambda q, k, v: attention(q, k, v, False, 1.0)[0].float().sum((1, 3)).to(q.dtype)
 
     kernel, reference = summed(kv.kernels.fmha), summed(kv.references.fmha)
-    kv.assert_matches(kernel, reference, (q, k, v.half()), precision={"grad": precision})
+    assert is_only_weak(kv.compare(kernel, reference, (q, k, v.half()), precision={"grad": precision}))
 
 
 def test_rounding_may_pick_a_winner_that_is_far_behind():

@@ -53,7 +53,7 @@ def test_16_bit_intermediates_are_flagged_though_they_pass(cli, store, seed):
 def test_a_doubled_error_is_flagged_across_seeds():
     def doubled(a, b):
         exact = swiglu(a.double(), b.double())
-        return (exact + 2 * (swiglu(a, b) - exact).detach()).float()
+        return (exact + 2 * (swiglu(a, b) - exact).detach().nan_to_num(0, 0, 0)).float()
 
     (line,) = regressions(run(swiglu, 0, "fp32"), run(doubled, 1, "fp32"))[:1]
 

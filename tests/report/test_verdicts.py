@@ -48,7 +48,7 @@ def test_a_reference_that_is_always_nan_is_no_pass(swept):
 
 
 def test_a_check_that_zeros_would_pass_is_too_weak(swept):
-    check = swept(torch.zeros_like, atol=1e9)
+    check = swept(torch.zeros_like, atol=1e9, values=["normal", "large"])
 
     assert check["status"] == "failed"
     assert "zeros would pass for out in every case" in check["failure"]["message"]

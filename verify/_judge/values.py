@@ -33,6 +33,7 @@ _STAGES_OF_MANY = ((FIRST_OF_MANY, 1.0), (4, 1.0), (8, 0.85), *_STAGES[1:])
 _APPEAL = 192  # replays for a narrow conviction, where they are cheap
 _APPEAL_WORK = 2**21
 _RESIDUE = 1e-9  # of a tolerance: what float64 errs by, which has 2^-32 of the noise that fp32 is given
+_CLOSE = 4  # epsilons, of an element and its row's median
 _FAR_MORE = 4  # times the noise: more than chance makes of two sets of replays that have the same
 _CLEARLY_NOT = 4  # times the tolerance: beyond what more replays could acquit
 _CLEARLY_NOT_ON_THE_WHOLE = 2  # the same for the tests that average over many elements
@@ -47,11 +48,12 @@ class Judged:
     finding: Finding | None
     symptoms: Symptoms | None = None
     is_zero: bool = False  # whether it has no power because its true value is zero
+    is_close: bool = False  # whether it has no power, but is as near as a few roundings would leave it
 
     @property
     def is_blind(self) -> bool:
-        """Whether it passed a bound that zeros would have passed, though it is not zero."""
-        return not (self.has_power or self.is_zero or self.finding)
+        """Whether it has only passed a bound that zeros would have passed, though it is not zero."""
+        return not (self.has_power or self.is_zero or self.is_close or self.finding)
 
 
 def model_for(settings: Settings, dtype: torch.dtype, level: str) -> Model:
@@ -132,7 +134,14 @@ class TensorJudge:
         tensors = self.raw, self.exact, self.error, score.tolerance
         seen = symptoms_of(self.name, *tensors, sizes) if finding else None
         is_zero = not has_power and self._is_zero(score)
-        return Judged(figures, None if finding else level, bound, has_power, finding, seen, is_zero)
+        is_close = not has_power and self.deviations is not None and self._is_close()
+        return Judged(figures, None if finding else level, bound, has_power, finding, seen, is_zero, is_close)
+
+    def _is_close(self) -> bool:
+        """Within the dtype's epsilon on the whole, and within a few of them in each element."""
+        eps, size = torch.finfo(self.dtype).eps, self.exact.abs()
+        limit = _CLOSE * eps * (size + size.median(-1, keepdim=True).values) + self.step
+        return bool(self.error.norm() <= eps * size.norm() and (self.error.abs() <= limit).all())
 
     def _has_power(self, score: Score, deviations: torch.Tensor | None) -> bool:
         """Whether zeros would fail the bound of `score`: in an element or, with replays, on the whole."""

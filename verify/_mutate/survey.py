@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kverify._execute.execute import Observed
+from kverify._poison import is_poison
 from kverify._run.runner import Runner
 from kverify._run.trial import Verdict, run_trial
 from kverify._sweep.case import Case, Outcome
@@ -57,6 +58,8 @@ def fingerprint(observed: Observed) -> str:
             digest.update(f"{name} {type(x)}".encode())
             if type(x) is torch.Tensor:
                 dense = x.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+                if dense.is_floating_point():  # the sign and payload of a NaN mean nothing, but poison does
+                    dense = torch.where(dense.isnan() & ~is_poison(dense), torch.nan, dense)
                 digest.update(dense.view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
 

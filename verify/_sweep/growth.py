@@ -302,7 +302,7 @@ class Growth:
             (Factor("dim", name), size) for name, size in case.sizes.items() if name not in space.free
         )
         floats = {pattern for name, pattern in case.values.items() if name in space.patterns}
-        yield from ((VALUES, pattern) for pattern in sorted(floats) or [space.factors[VALUES][0]])
+        yield from ((VALUES, pattern) for pattern in sorted(floats) or space.factors[VALUES][:1])
         yield from (
             (Factor("integers", name), each) for name, each in case.values.items() if name in space.integers
         )
