@@ -62,6 +62,14 @@ def test_a_kernel_that_rounds_twice_passes_there_only_if_it_is_close(spoil, pass
     assert kv.compare(lambda x: spoil(normalised(x) * 1.1 * 0.3), reference, SHIFTED).passed is passes
 
 
+@pytest.mark.parametrize("factor", [0.5, 1.3])
+def test_a_tolerance_that_zeros_barely_fail_passes_no_gross_error(factor):
+    def reference(x):
+        return normalised(x) * 1.1 * 0.3
+
+    assert not kv.compare(lambda x: reference(x) * factor, reference, SHIFTED).passed
+
+
 def test_a_tolerance_set_by_hand_that_zeros_would_pass_is_too_weak():
     assert kinds(kv.compare(torch.zeros_like, lambda x: x * 1e-4, randn(50), atol=0.01)) == ["weak"]
 

@@ -33,7 +33,7 @@ _STAGES_OF_MANY = ((FIRST_OF_MANY, 1.0), (4, 1.0), (8, 0.85), *_STAGES[1:])
 _APPEAL = 192  # replays for a narrow conviction, where they are cheap
 _APPEAL_WORK = 2**21
 _RESIDUE = 1e-9  # of a tolerance: what float64 errs by, which has 2^-32 of the noise that fp32 is given
-_CLOSE = 4  # epsilons, of an element and its row's median
+_CLOSE = 4  # epsilons, of an element and its row's mean size
 _FAR_MORE = 4  # times the noise: more than chance makes of two sets of replays that have the same
 _CLEARLY_NOT = 4  # times the tolerance: beyond what more replays could acquit
 _CLEARLY_NOT_ON_THE_WHOLE = 2  # the same for the tests that average over many elements
@@ -48,12 +48,8 @@ class Judged:
     finding: Finding | None
     symptoms: Symptoms | None = None
     is_zero: bool = False  # whether it has no power because its true value is zero
-    is_close: bool = False  # whether it has no power, but is as near as a few roundings would leave it
-
-    @property
-    def is_blind(self) -> bool:
-        """Whether it has only passed a bound that zeros would have passed, though it is not zero."""
-        return not (self.has_power or self.is_zero or self.is_close or self.finding)
+    # Whether its pass alone shows nothing: zeros, or half of each value, would have passed too.
+    is_blind: bool = False
 
 
 def model_for(settings: Settings, dtype: torch.dtype, level: str) -> Model:
@@ -108,7 +104,7 @@ class TensorJudge:
         """`sides` gives the one-sided gradients, where the reference has kinks."""
         declared = self.settings.level(self.name)
         level: str | None
-        has_power = None
+        has_power, is_marginal = None, False
         if self.settings.output(self.name).judge is not None:
             score, has_power = self._judged_by_its_own()
             level = bound = OWN_JUDGE
@@ -123,7 +119,9 @@ class TensorJudge:
             bound = level
         else:
             score, level = self._modelled(self._model(declared), sides), declared
-            bound, has_power = level, self._has_power(score, self.deviations)
+            # Replays give a rough tolerance, so zeros that barely fail it show little.
+            bound, is_marginal = level, not self._has_power(score, self.deviations, 0.5)
+            has_power = not is_marginal or self._has_power(score, self.deviations)
             if score.used <= 1 and declared == "eager" and may_be_fused and self._meets_fused():
                 level = "fused"
         figures = measure(self.got, self.exact, self.error, self.dtype, score)
@@ -134,22 +132,27 @@ class TensorJudge:
         tensors = self.raw, self.exact, self.error, score.tolerance
         seen = symptoms_of(self.name, *tensors, sizes) if finding else None
         is_zero = not has_power and self._is_zero(score)
-        is_close = not has_power and self.deviations is not None and self._is_close()
-        return Judged(figures, None if finding else level, bound, has_power, finding, seen, is_zero, is_close)
+        is_blind = not (finding or is_zero) and (is_marginal or not has_power)
+        is_blind = is_blind and not (self.deviations is not None and self._is_close())
+        return Judged(figures, None if finding else level, bound, has_power, finding, seen, is_zero, is_blind)
 
     def _is_close(self) -> bool:
         """Within the dtype's epsilon on the whole, and within a few of them in each element."""
         eps, size = torch.finfo(self.dtype).eps, self.exact.abs()
-        limit = _CLOSE * eps * (size + size.median(-1, keepdim=True).values) + self.step
+        limit = _CLOSE * eps * (size + size.mean(-1, keepdim=True)) + self.step
         return bool(self.error.norm() <= eps * size.norm() and (self.error.abs() <= limit).all())
 
-    def _has_power(self, score: Score, deviations: torch.Tensor | None) -> bool:
-        """Whether zeros would fail the bound of `score`: in an element or, with replays, on the whole."""
-        if self.has_infinity or bool((self.exact.abs() > score.tolerance).any()):
+    def _has_power(self, score: Score, deviations: torch.Tensor | None, lost: float = 1) -> bool:
+        """Whether a result that has `lost` that share of each value would fail the bound of `score`.
+
+        It may fail in an element or, with replays, on the whole.
+        """
+        error = -lost * self.exact
+        if self.has_infinity or bool((error.abs() > score.tolerance).any()):
             return True
         if deviations is None:
             return False
-        return scores.modelled(-self.exact, self.exact, self.step, deviations, self.dtype).used > 1
+        return scores.modelled(error, self.exact, self.step, deviations, self.dtype).used > 1
 
     def _is_zero(self, score: Score) -> bool:
         """As far as its dtype can tell, or apart from what float64 leaves of terms that cancel."""

@@ -55,12 +55,13 @@ def single_call_weaknesses(tally: Tally) -> Iterator[Finding]:
     for name, case in tally.nan_gradients.items():
         yield _nan_gradient(tally, name, case)
     for name, judged in tally.judged.items():
-        if any(each.is_blind for each in judged):
+        if blind := [each for each in judged if each.is_blind]:
+            passing = "half of each value" if blind[0].has_power else "zeros"
             yield _weak(
                 tally,
                 name,
-                f"zeros would pass for {name}",
-                "at these inputs its tolerance exceeds its true value, and the kernel meets no tighter one",
+                f"{passing} would pass for {name}",
+                "at these inputs its tolerance is as large as its value, and the kernel meets no tighter one",
                 "keep intermediates in fp32, use inputs that cancel less, or drop a hand-set atol",
             )
 
