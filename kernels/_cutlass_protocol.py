@@ -63,9 +63,6 @@ def request(
         and batch * n_heads * (n_queries + _LSE_MULTIPLE) < _INT32,
         "the program takes tensors of fewer than 2^31 elements",
     )
-    # No such input has finite gradients. The program's NaNs also reach those that the reference keeps: it
-    # multiplies keys by the zeros that fill a block of queries, and in fp32 splits a value by subtraction.
-    require(not (q.isinf().any() or k.isinf().any()), "the program takes no infinity in q or k")
     if q.itemsize == 2:
         _require_plain_delta(out, grad_out, delta)
     fields = {

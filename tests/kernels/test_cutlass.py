@@ -83,14 +83,6 @@ def test_a_gradient_on_lse_is_sent_in_fp32():
     assert kv.compare(adapter("right"), kv.references.fmha_backward, tuple(given.values())).passed
 
 
-@pytest.mark.parametrize("name", ["q", "k"])
-def test_an_infinity_is_refused(name):
-    given = arguments()
-    given[name][0, 0, 0, 0] = -torch.inf
-    with pytest.raises(ValueError, match="no infinity"):
-        adapter("right")(**given)
-
-
 @pytest.mark.parametrize(
     ("batch", "rows", "heads", "said"),
     [(2**16, 1, 1, "at most 65535"), (1, 1, 2**16, "at most 65535"), (1, 2**28, 1, "fewer than 2")],
