@@ -70,6 +70,15 @@ def test_a_tolerance_that_zeros_barely_fail_passes_no_gross_error(factor):
     assert not kv.compare(lambda x: reference(x) * factor, reference, SHIFTED).passed
 
 
+def test_one_ordinary_row_does_not_vouch_for_the_others():
+    def first_row_only(x):
+        return F.pad(normalised(x[:1]), (0, 0, 0, len(x) - 1))
+
+    x = torch.cat([randn(1, 100), randn(7, 100) + 1000]).bfloat16()
+
+    assert [kv.compare(each, normalised, x).passed for each in (normalised, first_row_only)] == [True, False]
+
+
 def test_a_tolerance_set_by_hand_that_zeros_would_pass_is_too_weak():
     assert kinds(kv.compare(torch.zeros_like, lambda x: x * 1e-4, randn(50), atol=0.01)) == ["weak"]
 

@@ -82,3 +82,13 @@ def test_a_layout_that_tensors_must_share_is_tried_in_all_at_once(swept):
     result = swept(kernel, lambda a, b, c: a + b + c, dict.fromkeys("abc", "M N"))
 
     assert result["findings"][0]["kind"] == "values"
+
+
+@pytest.mark.parametrize(("heads", "width"), [(8, 64), (32, 32)])
+def test_two_demands_on_the_shape_hide_no_layout(swept, heads, width):
+    def kernel(x):
+        assert x.shape[-1] == width
+        assert x.shape[-2] % heads == 0
+        return x * (3 if x.shape[1] > 1 and x.stride(1) < x.stride(2) else 2)
+
+    assert swept(kernel, lambda x: x * 2, {"x": "B T H D"}, "default")["findings"][0]["kind"] == "values"

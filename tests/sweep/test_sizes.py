@@ -185,3 +185,77 @@ def test_a_size_that_does_not_compile_ends_the_search_and_is_no_failure(swept):
     result = swept(kernel, lambda x: x.clone(), {"x": "N"})
 
     assert (result["status"], result["single_program_axes"]) == ("passed", ["_copy_row, axis 0"])
+
+
+def test_a_wrapper_that_launches_once_for_each_chunk_gets_a_second(swept):
+    def kernel(x):
+        x, out = x.contiguous(), x.new_empty(len(x))
+        for start in range(0, len(x), 128):
+            rows = len(x[start : start + 128])
+            _first_of_rows[(rows,)](x, out[start:], rows, x.shape[1], False)
+        return out
+
+    assert failing_sizes(swept(kernel, lambda x: x[:, 0], {"x": "M 5000"}))["M"] > 128
+
+
+@triton.jit
+def _outer(a_ptr, b_ptr, out_ptr, M, N, FAULT: tl.constexpr):
+    rows, per_group = tl.cdiv(M, 128), 8 * tl.cdiv(N, 128)
+    first, within = tl.program_id(0) // per_group * 8, tl.program_id(0) % per_group
+    size = min(rows if FAULT else rows - first, 8)
+    i = (first + within % size) * 128 + tl.arange(0, 128)[:, None]
+    j = within // size * 128 + tl.arange(0, 128)
+    tl.store(out_ptr + i * N + j, tl.load(a_ptr + i, i < M) * tl.load(b_ptr + j, j < N), (i < M) & (j < N))
+
+
+@pytest.mark.parametrize(("fault", "status"), [(False, "passed"), (True, "failed")])
+def test_two_dims_that_share_a_grid_axis_both_get_several_tiles(swept, fault, status):
+    def kernel(a, b):
+        out = a.new_empty(len(a), len(b))
+        _outer[(triton.cdiv(len(a), 128) * triton.cdiv(len(b), 128),)](a, b, out, *out.shape, fault)
+        return out
+
+    settings = {"layouts": "contiguous", "values": "normal", "dims": {"N": kv.Dim(at_most=200)}}
+
+    assert (
+        swept(kernel, lambda a, b: a.outer(b), {"a": "M", "b": "N"}, "default", **settings)["status"]
+        == status
+    )
+
+
+@triton.jit
+def _block_max(x_ptr, out_ptr, N, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + tl.program_id(0), tl.max(tl.load(x_ptr + i, i < N, -float("inf"))))
+
+
+def test_the_loop_of_a_second_stage_gets_a_second_trip(swept):
+    def kernel(x):
+        parts = x.new_empty(triton.cdiv(len(x), 8192), 1)
+        _block_max[(len(parts),)](x.contiguous(), parts, len(x), 8192)
+        return column_max("second", rows=32)(parts)[0]
+
+    assert failing_sizes(swept(kernel, lambda x: x.max(), {"x": "N"}))["N"] > 32 * 8192
+
+
+@triton.jit(do_not_specialize=["trips"])
+def _copy_element(x_ptr, out_ptr, N, trips):
+    i = tl.program_id(0) * N + tl.program_id(1) + tl.arange(0, 64)
+    for _ in range(trips):
+        tl.store(out_ptr + i, tl.load(x_ptr + i, tl.arange(0, 64) < 1), tl.arange(0, 64) < 1)
+
+
+def test_the_search_runs_no_launch_that_is_nearly_all_padding(swept):
+    finished = []
+
+    def kernel(x):
+        out = x.new_empty(x.shape)
+        _copy_element[tuple(x.shape)](x, out, x.shape[1], 1)
+        finished.append(x.numel())
+        return out
+
+    result = swept(
+        kernel, lambda x: x.clone(), {"x": "M N"}, "default", layouts="contiguous", values="normal"
+    )
+
+    assert (result["status"], max(finished) * 64 <= 2**24) == ("passed", True)

@@ -64,7 +64,7 @@ def test_fp32_may_round_a_large_integer():
     a = torch.arange(2**30, 2**30 + 999, dtype=torch.int32)
 
     def difference(a, b):
-        return a.float() - b.float() + 1000
+        return a.float() - b.float() + 10_000
 
     assert kv.compare(difference, difference, (a, a - 5)).passed
 

@@ -33,6 +33,7 @@ _STAGES_OF_MANY = ((FIRST_OF_MANY, 1.0), (4, 1.0), (8, 0.85), *_STAGES[1:])
 _APPEAL = 192  # replays for a narrow conviction, where they are cheap
 _APPEAL_WORK = 2**21
 _RESIDUE = 1e-9  # of a tolerance: what float64 errs by, which has 2^-32 of the noise that fp32 is given
+_PART = 0.1  # of a tensor, that one call may leave all but unjudged
 _CLOSE = 4  # epsilons, of an element and its row's mean size
 _FAR_MORE = 4  # times the noise: more than chance makes of two sets of replays that have the same
 _CLEARLY_NOT = 4  # times the tolerance: beyond what more replays could acquit
@@ -119,9 +120,8 @@ class TensorJudge:
             bound = level
         else:
             score, level = self._modelled(self._model(declared), sides), declared
-            # Replays give a rough tolerance, so zeros that barely fail it show little.
-            bound, is_marginal = level, not self._has_power(score, self.deviations, 0.5)
-            has_power = not is_marginal or self._has_power(score, self.deviations)
+            bound, has_power = level, self._has_power(score, self.deviations)
+            is_marginal = self._is_marginal(score)
             if score.used <= 1 and declared == "eager" and may_be_fused and self._meets_fused():
                 level = "fused"
         figures = measure(self.got, self.exact, self.error, self.dtype, score)
@@ -142,16 +142,27 @@ class TensorJudge:
         limit = _CLOSE * eps * (size + size.mean(-1, keepdim=True)) + self.step
         return bool(self.error.norm() <= eps * size.norm() and (self.error.abs() <= limit).all())
 
-    def _has_power(self, score: Score, deviations: torch.Tensor | None, lost: float = 1) -> bool:
-        """Whether a result that has `lost` that share of each value would fail the bound of `score`.
-
-        It may fail in an element or, with replays, on the whole.
-        """
-        error = -lost * self.exact
-        if self.has_infinity or bool((error.abs() > score.tolerance).any()):
+    def _has_power(self, score: Score, deviations: torch.Tensor | None) -> bool:
+        """Whether zeros would fail the bound of `score`: in an element or, with replays, on the whole."""
+        if self.has_infinity or bool((self.exact.abs() > score.tolerance).any()):
             return True
-        if deviations is None:
-            return False
+        return deviations is not None and self._would_fail(-self.exact, deviations)
+
+    def _is_marginal(self, score: Score) -> bool:
+        """Whether half of each value would pass in a good part of the tensor, by both count and squared norm.
+
+        Half, since replays give a rough tolerance, and zeros that barely fail it show little.
+        """
+        loose = self.exact.masked_fill(self.exact.abs() > 2 * score.tolerance, 0)
+        is_much = loose.count_nonzero() >= _PART * self.exact.count_nonzero()
+        is_much &= scores.norm(loose) ** 2 > _PART * scores.norm(self.exact) ** 2
+        return (
+            bool(is_much)
+            and self.deviations is not None
+            and not self._would_fail(loose / -2, self.deviations)
+        )
+
+    def _would_fail(self, error: torch.Tensor, deviations: torch.Tensor) -> bool:
         return scores.modelled(error, self.exact, self.step, deviations, self.dtype).used > 1
 
     def _is_zero(self, score: Score) -> bool:
@@ -209,7 +220,7 @@ class TensorJudge:
                 score, sides = self._score(deviations), None
             if score.used <= acquits:
                 return score
-            is_settled = count >= _STAGES[0][0] and self.stages is _STAGES_OF_MANY
+            is_settled = count >= _STAGES[0][0] and self.expected.is_costly
             clearly = _CLEARLY_NOT if score.test == "worst element" else _CLEARLY_NOT_ON_THE_WHOLE
             if is_settled and score.used > clearly:
                 break

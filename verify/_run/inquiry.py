@@ -1,5 +1,6 @@
 """Runs a failing case again and again, off the record, to learn what makes it fail."""
 
+import math
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,12 +17,33 @@ from kverify._run.ledger import Ledger, Sighting
 from kverify._run.remedies import ENLARGED, looser_remedies, plainer_remedies, reseeded, size_remedies
 from kverify._run.trial import Verdict, run_trial
 from kverify._sweep.case import Case, Outcome, encode
-from kverify._sweep.inputs import build_inputs
+from kverify._sweep.inputs import argument_shapes, build_inputs
 from kverify._sweep.placing import Inputs
 from kverify._sweep.profiles import Budget, OverBudget
 from kverify._sweep.shrinking import shrink
 from kverify._sweep.space import Space
 from kverify.errors import KverifyError
+
+_ALLOWED = 2**25  # elements, in the large cases that shrink one failure, and again in those that explain it
+
+
+class _Allowance:
+    """Keeps a failure that only a large case shows from taking minutes to report. Small cases are free."""
+
+    def __init__(self, space: Space) -> None:
+        self.space, self.left = space, _ALLOWED
+
+    def take(self, case: Case) -> bool:
+        try:
+            elements = sum(map(math.prod, argument_shapes(self.space.description, case).values()))
+        except NoSuchShape:
+            return False
+        if elements <= 2 * ENLARGED.elements:
+            return True
+        if elements > self.left:
+            return False
+        self.left -= elements
+        return True
 
 
 class Inquiry:
@@ -47,11 +69,11 @@ class Inquiry:
             return None
 
     def smallest(self, first: Sighting) -> Sighting:
-        smallest = first
+        smallest, allowance = first, _Allowance(self.space)
 
         def fails(case: Case) -> bool:
             nonlocal smallest
-            again = self._recurrence(first, case)
+            again = self._recurrence(first, case) if allowance.take(case) else None
             smallest = again or smallest
             return again is not None
 
@@ -72,9 +94,11 @@ class Inquiry:
     def problem(self, sighting: Sighting, label: str, first: Sighting | None = None) -> Problem:
         """`first` is the sighting that this one was shrunk from."""
         finding, case = sighting.finding, sighting.inputs.case
+        allowance = _Allowance(self.space)
 
         def passes(other: Case = case, pair: Pair | None = None) -> bool | None:
-            return None if has_history(finding) else self._passes(sighting, other, pair)
+            is_futile = has_history(finding) or not allowance.take(other)
+            return None if is_futile else self._passes(sighting, other, pair)
 
         remedies = [
             *looser_remedies(self.ledger.pair, sighting.verdict, finding, lambda pair: passes(pair=pair)),
@@ -93,7 +117,7 @@ class Inquiry:
             label=label,
             remedies=remedies,
             replay=self._replay(case),
-            diagnosis=self._diagnosis(first, sighting),
+            diagnosis=self._diagnosis(first, sighting, allowance),
         )
 
     def unshrunk(self, sighting: Sighting) -> Problem:
@@ -131,15 +155,15 @@ class Inquiry:
             return True if judged and judged.has_power else None
         return True
 
-    def _diagnosis(self, first: Sighting | None, smallest: Sighting) -> Diagnosis:
+    def _diagnosis(self, first: Sighting | None, smallest: Sighting, allowance: _Allowance) -> Diagnosis:
         """A pattern needs room to show, so the smallest case is asked last."""
         if first is None or symptoms_in(smallest.verdict, smallest.finding) is None:
-            return self._diagnosis_of(smallest)
+            return self._diagnosis_of(smallest, allowance)
         roomy = self._recurrence(first, roomier(self.space, smallest.inputs.case), ENLARGED)
         sightings = {encode(each.inputs.case): each for each in (roomy, first, smallest) if each}
         found = []
         for sighting in sightings.values():
-            found.append(self._diagnosis_of(sighting))
+            found.append(self._diagnosis_of(sighting, allowance))
             if found[-1].patterns:
                 break
         # A map of the smallest case would show little, even if its pattern is the only one.
@@ -149,9 +173,10 @@ class Inquiry:
             else replace(found[-1], heat_map=found[0].heat_map)
         )
 
-    def _diagnosis_of(self, sighting: Sighting) -> Diagnosis:
+    def _diagnosis_of(self, sighting: Sighting, allowance: _Allowance) -> Diagnosis:
         def again() -> Symptoms | None:
-            _, verdict = self.quietly(reseeded(sighting.inputs.case)) or (None, None)
+            other = reseeded(sighting.inputs.case)
+            _, verdict = (allowance.take(other) and self.quietly(other)) or (None, None)
             return symptoms_in(verdict, sighting.finding)
 
         case = explain.describe_case(sighting.inputs, sighting.verdict.upstream)

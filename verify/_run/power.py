@@ -56,7 +56,7 @@ def single_call_weaknesses(tally: Tally) -> Iterator[Finding]:
         yield _nan_gradient(tally, name, case)
     for name, judged in tally.judged.items():
         if blind := [each for each in judged if each.is_blind]:
-            passing = "half of each value" if blind[0].has_power else "zeros"
+            passing = "an error of half its value" if blind[0].has_power else "zeros"
             yield _weak(
                 tally,
                 name,

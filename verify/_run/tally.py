@@ -106,6 +106,8 @@ class Tally:
             part *= self.without_triton < self.compared
             notes.append(f"the kernel launched no Triton code of its own{part}")
         notes += [f"refused with: {message}" for message, _ in self.refusals.most_common(1)]
+        twice = {str(site.stack[0]) for site, count in self.extents.items() if site.stack and count == 2}
+        notes += [f"this loop never made a third trip: {line}" for line in sorted(twice)]
         for name, cases in self.reference_nan.items():
             inputs = "; ".join(text for text, _ in cases.most_common(3))
             notes.append(

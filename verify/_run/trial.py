@@ -24,9 +24,11 @@ from kverify._sweep.limits import Meter, OverMemory, memory_of, too_large
 from kverify._sweep.placing import Inputs, Placed
 from kverify._sweep.profiles import Budget, OverBudget
 from kverify._threads import one_thread
-from kverify._triton import Extents, Launches
+from kverify._triton import Extents, Launches, limiting_lanes
 from kverify.errors import DescriptionError, OracleError, UnsupportedError
 
+_PROBED_LANES = 2**24  # of one launch, or `_PADDING` times the case's largest tensor
+_PADDING = 16
 _WITH_REPLAYS = 5  # times the memory of the reference alone
 
 
@@ -75,7 +77,8 @@ def run_trial(
 def probe_case(description: Description, case: Case, device: str, budget: Budget) -> Attempt:
     """Run the reference and the kernel, and judge no value. Raises `OverBudget` and `NoSuchShape`.
 
-    A size that a GPU cannot launch or compile is the kernel's limit, and counts as refused.
+    A size that a GPU cannot launch or compile is the kernel's limit, and counts as refused. So does one
+    whose launches are nearly all padding, such as a million tiles of one element each.
     """
     pair = description.pair
     try:
@@ -84,7 +87,9 @@ def probe_case(description: Description, case: Case, device: str, budget: Budget
             expected = _within(budget, pair, with_choices(pair, inputs, device), device)
             if (scope := scope_of(expected)) is None:
                 return Attempt(case, Outcome.UNDEFINED)
-            observed = observe(expected, scope, device)
+            tensors = [*(each.values for each in inputs.tensors.values()), *expected.outputs.values()]
+            with limiting_lanes(max([_PROBED_LANES, *(_PADDING * x.numel() for x in tensors)])):
+                observed = observe(expected, scope, device)
     except (DescriptionError, OracleError, UnsupportedError):
         return Attempt(case, Outcome.UNDEFINED)
     verdict = _verdict(observed, {}, [], (), {})

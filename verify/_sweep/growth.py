@@ -7,6 +7,7 @@ The search only probes: a case is judged once it has taken an axis or a loop fur
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -22,15 +23,29 @@ from kverify._triton import Extent, Site
 
 SEVERAL = 3  # programs or trips: a first, a middle and a last one
 # Two and a half times a power of two, and a little more: for a tile of that power, several and a partial one.
-_LADDER = (3, 5, 11, *(5 * 2**power + 3 for power in range(2, 16)))
+_LADDER = (3, 5, 11, *(5 * 2**power + 3 for power in range(2, 19)))
+_LONG = 163_843  # only a loop whose bound is seen to grow with the dim takes it further
 _WIDE = 323  # past two tiles of 128. Every dim gets this far if it can, whatever the kernel shows
 _PAST_A_TILE = 83  # the same, where that is costly and nothing is known of the kernel's tiles
 _CHEAP = 2**18  # elements of an argument, up to which that holds for a dim whose tiles have been seen
 _TWO_AT_ONCE = ((323, 1283), (1283, 1283), (323, 5123), (83, 20483))
+_FAR = (
+    1283,
+    643,
+    323,
+    163,
+    131,
+    83,
+)  # a wrapper may change its ways at any size: the first affordable is probed
+_GROUPED = 10  # whole tiles: past the group of 8 in which a matmul usually orders them
 _FURTHER = (1, 2, 4)  # times the sizes that were enough, for an option or a config with larger tiles
 _MOST_TO_PAIR = 8 * CAP.elements  # elements of the arguments, in all cases that pair the levels
 _CONFIG = Factor("config")
+# Those that tell most about what a loop carries from one trip to the next. The others are paired while that
+# has taken under one in `_SPARE` of the elements that the sweep had before, and these and the layouts
+# while it has taken under half.
 _FIRST_PATTERNS = (NEG_INF, "positive", "negative", "large", "rows")
+_SPARE = 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +64,7 @@ class Growth:
         self.starved: list[Starved] = []
         self._steps = {dim: self._step(dim) for dim in self.space.free}
         self._linked: dict[Site, set[str]] = {}  # the dims that are known to move each site
-        self._spent = 0
+        self._spent = self._spare = 0  # elements, in the cases that pair the levels
         self._first_own = len(fitter.history)  # the cases from here on are as ragged as the wrapper allows
 
     def run(self) -> None:
@@ -61,8 +76,10 @@ class Growth:
             tried |= base.extents.sites.keys()
             for dim in self.space.free:
                 self._climb(base, dim)
+                self._probe_far(base, dim)
             if self.space.profile.pairs:
                 self._two_at_once(base)
+                self._unflatten(base)
             base = self._next_base(tried)
         self.starved = [each for each in self.starved if self._is_still_starved(each)]
         if self.space.profile.pairs:
@@ -140,6 +157,12 @@ class Growth:
                 or self._is_blind_goal(last, dim, known, drives, size)
             ):
                 break
+            if (
+                size > _LONG
+                and last.case.size(dim) >= _LONG
+                and not self._is_nearing(wanted, moved, last, dim)
+            ):
+                break
             result = self._grown(base.case, dim, size)
             if (
                 result.outcome is Outcome.OVERSIZED
@@ -161,6 +184,31 @@ class Growth:
             last = result
         if self._largest(dim, self._seen) < min(last.case.size(dim), _WIDE):
             self.fitter.attempt(last.case, CAP)
+
+    def _is_nearing(self, wanted: dict[Site, Extent], moved: set[Site], last: Attempt, dim: str) -> bool:
+        """Whether the dim moves the bound of an open loop, and the kernel's blocks do not grow with it."""
+        has_fixed_blocks = 4 * last.extents.tile < last.case.size(dim)
+        return has_fixed_blocks and any(
+            isinstance(wanted[site].source, int) for site in moved & wanted.keys()
+        )
+
+    def _probe_far(self, base: Attempt, dim: str) -> None:
+        """For a wrapper that takes long inputs in several launches, or to another kernel."""
+        if dim == LEADING and not base.case.leading:
+            return
+        for size in dict.fromkeys(self._ragged(dim, size) for size in _FAR):
+            if 4 * self._largest(dim, self._seen) > 3 * size:
+                return
+            result = self.fitter.probe(
+                self.fitter.reseeded(self._lean(resized(base.case, dim, size), dim)), CAP
+            )
+            has_more_launches = result.compared and result.extents.launches > base.extents.launches
+            if result.outcome is Outcome.CRASHED or has_more_launches:
+                self.fitter.attempt(result.case, CAP)
+            elif result.compared:
+                self._judge_if_further(result)
+            if result.outcome is not Outcome.OVERSIZED:
+                return
 
     def _rungs(self, base: Attempt, dim: str) -> list[int]:
         """Without those that the sweep has shown to be too low, but for one to tell what the dim moves."""
@@ -185,10 +233,22 @@ class Growth:
     ) -> bool:
         """A dim whose own tiles have been found is not grown far for a site that shows no sign of it."""
         is_untried = last.case.size(dim) < _WIDE or last is base
-        if not moved.isdisjoint(wanted) or (wanted and not moved and is_untried):
+        if not moved.isdisjoint(wanted) or (wanted and is_untried and not moved):
+            return True
+        if self._has_shown_a_sign(wanted, last, dim):
             return True
         is_hopeful = not drives or last.case.size(dim) < min(_WIDE, 2 * last.extents.tile)
         return is_hopeful and any(extent.source is None for extent in wanted.values())
+
+    def _has_shown_a_sign(self, wanted: dict[Site, Extent], last: Attempt, dim: str) -> bool:
+        """Whether a loop's bounds lay further apart in the earlier case in which this dim was longest."""
+        longest = max(self._seen, key=lambda each: each.case.size(dim))
+        if longest.case.size(dim) <= last.case.size(dim):
+            return False
+        sources = [
+            (extent.source, longest.extents.sites.get(site, extent).source) for site, extent in wanted.items()
+        ]
+        return any(isinstance(then, int) and then != now for now, then in sources)
 
     def _is_blind_goal(self, last: Attempt, dim: str, known: int, drives: bool, size: int) -> bool:
         """Tiles that cannot be seen, as in a CUDA extension or a wrapper's own loop, are passed too."""
@@ -277,18 +337,52 @@ class Growth:
                 elif result.compared:
                     self._judge_if_further(result)
 
+    def _unflatten(self, base: Attempt) -> None:
+        """A grid axis that stands for several dims gets many tiles of each, beside two of another."""
+        flat = [site for site, extent in base.extents.sites.items() if extent.is_flat]
+        tiles: dict[Site, dict[str, int]] = {site: {} for site in flat}
+        for dim in self.space.free if flat and len(self.space.free) > 1 else ():
+            if dim == LEADING and not base.case.leading:
+                continue
+            result = self._grown(base.case, dim, self._ragged(dim, _WIDE))
+            for site in flat if result.compared else ():
+                times = result.extents.sites.get(site, Extent(0)).count / max(
+                    base.extents.sites[site].count, 1
+                )
+                if times > 1:
+                    tiles[site][dim] = 2 ** math.ceil(math.log2(result.case.size(dim) / times))
+        wanted = dict.fromkeys(
+            ((many, _GROUPED * own[many] + 3), (two, own[two] * 5 // 4 + 1))
+            for own in tiles.values()
+            for many, two in itertools.permutations(own, 2)
+        )
+        for pair in wanted:
+            sizes = {dim: max(self._ragged(dim, size), base.case.size(dim)) for dim, size in pair}
+            if not any(all(each.case.size(dim) >= n for dim, n in sizes.items()) for each in self._seen):
+                case = base.case
+                for dim, size in sizes.items():
+                    case = resized(case, dim, size)
+                self.fitter.attempt(self.fitter.reseeded(case), CAP)
+
     def _pair_with_levels(self) -> None:
         """Each option, config, value pattern and layout meets each site's second program or trip."""
-        for site in _most(self._seen):
-            showing = [each for each in self._seen if site in each.extents.sites]
-            twice = [each for each in showing if each.extents.sites[site].count > 1]
-            met = {level for each in twice for level in self._levels(each)}
+        self._spare = sum(self._size(each) for each in self.fitter.history[: self._first_own]) // _SPARE
+        witnesses = {
+            site: min(self._going_twice(site), key=lambda each: (self._is_thin(each.case), self._size(each)))
+            for site, count in _most(self._seen).items()
+            if count > 1
+        }
+        # The cases for a site that needs large sizes often serve the others too.
+        for site in sorted(witnesses, key=lambda site: -self._size(witnesses[site])):
+            met = {level for each in self._going_twice(site) for level in self._levels(each)}
+            showing = (each for each in self._seen if site in each.extents.sites)
             missing = dict.fromkeys(
                 level for each in showing for level in self._levels(each) if level not in met
             )
-            if twice and missing:
-                witness = min(twice, key=lambda each: (self._is_thin(each.case), self._size(each)))
-                self._pair(site, self.space.plain(witness.case), list(missing))
+            self._pair(site, self.space.plain(witnesses[site].case), list(missing))
+
+    def _going_twice(self, site: Site) -> list[Attempt]:
+        return [each for each in self._seen if each.extents.sites.get(site, Extent(0)).count > 1]
 
     def _is_thin(self, case: Case) -> bool:
         return any(case.size(dim) == 1 for dim in self.space.free)
@@ -315,7 +409,7 @@ class Growth:
         by_factor: dict[Factor, list[Choice]] = {}
         for choice in sorted(missing, key=_urgency):
             by_factor.setdefault(choice[0], []).append(choice)
-        for row in itertools.zip_longest(*by_factor.values()):
+        for number, row in enumerate(itertools.zip_longest(*by_factor.values())):
             case, changes = witness, [choice for choice in row if choice]
             for factor, level in changes:
                 case = (
@@ -323,18 +417,22 @@ class Growth:
                     if factor == _CONFIG
                     else self.space.changed(case, factor, level)
                 )
+            is_extra = all(factor == VALUES and level not in _FIRST_PATTERNS for factor, level in changes)
+            moves_tiles = any(factor.kind in ("config", "option", "dim") for factor, _ in changes)
+            spare = self._spare * (1 if is_extra else _SPARE // 2)
+            if number and not moves_tiles and self._spent > spare and not self.space.profile.extremes:
+                return
             self._spent += sum(self._elements(case).values())
             if self._spent > _MOST_TO_PAIR:
                 return
-            moves_tiles = any(factor.kind in ("config", "option", "dim") for factor, _ in changes)
-            if found := self._twice(site, case, _FURTHER if moves_tiles else _FURTHER[:1]):
+            case = self.fitter.reseeded(case)
+            if found := self._twice(site, case) if moves_tiles else case:
                 self.fitter.attempt(found, CAP)
 
-    def _twice(self, site: Site, case: Case, factors: Iterable[int]) -> Case | None:
+    def _twice(self, site: Site, case: Case) -> Case | None:
         """The case, with its longest dim grown as far as it takes for the site to go round twice."""
         dim = max(self.space.free, key=case.size)
-        case = self.fitter.reseeded(case)
-        for times in factors:
+        for times in _FURTHER:
             grown = resized(case, dim, self._ragged(dim, times * case.size(dim))) if times > 1 else case
             result = self.fitter.probe(grown, CAP)
             extent = result.extents.sites.get(site)

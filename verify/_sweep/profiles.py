@@ -71,7 +71,7 @@ class Profile:
     extremes: bool = False  # lengths past 2^15, NaN, empty tensors, offsets past 2^31 and named examples
 
 
-CAP = Budget(2**21, times=256)  # for the few cases whose sizes the kernel itself asks for
+CAP = Budget(2**21, times=1024)  # for the few cases whose sizes the kernel itself asks for
 PROFILES = {
     "quick": Profile(False, drawn=4, variants=1, minimum=5, usual=Budget(2**14), large=Budget(2**14)),
     "default": Profile(True, drawn=24, variants=3, minimum=15, usual=Budget(2**14), large=Budget(2**16)),

@@ -16,22 +16,23 @@ from kverify._names import LEADING
 from kverify._sweep.case import Case, Outcome
 from kverify._sweep.fitting import Attempt, Fitter
 from kverify._sweep.profiles import CAP
-from kverify._sweep.space import ALONE, FOCUS, RANK, VALUES, Choice, Factor, Row
+from kverify._sweep.space import ALONE, FOCUS, RANK, VALUES, Choice, Factor, Row, resized
 from kverify._sweep.variants import dullness
 
 # For the last dims and for the others, where nothing has been accepted yet.
-_ROUND = (
+_ROUND: tuple[tuple[int, int], ...] = (
     (64, 2),
     (128, 2),
+    (64, 8),
+    (128, 16),
     (64, 64),
     (128, 128),
     (256, 2),
     (16, 16),
     (1024, 2),
-    (256, 256),
-    (512, 512),
-    (4096, 2),
 )
+_ROUND += ((256, 256), (512, 512), (4096, 2))
+_ROUND_PAIRS = (128, 64, 32, 16)
 _ANCHORS = 3  # accepted cases on which a level must be refused, before it is blamed
 _SEARCHED = 12  # compared cases, for those
 
@@ -121,20 +122,34 @@ class Refusals:
         plain = [space.plain(case) for case in compared[:_SEARCHED]]
         yield from (case for case in plain if dullness(case) <= dullness(plain[0]) and not dullness(case)[0])
         yield from (case for case in plain if not dullness(case)[0])
-        for turn, (inner, outer) in itertools.product(range(max([1, *space.listed.values()])), _ROUND):
+        for turn, sizes in itertools.product(range(max([1, *space.listed.values()])), self._round_sizes()):
             if self.anchors or turn == _ANCHORS:
                 break
-            sizes = {
-                name: domain.nearest(inner if name in space.innermost else outer)
-                for name, domain in space.domains.items()
-            }
             rank = int(space.factors.get(RANK, (0,))[0])
             yield space.plain(
                 space.assemble(Case(self.fitter.dtype, {}), sizes, rank, {}, {}, space.choices(turn))
             )
+        yield from (thick for case in plain if (thick := self._thickened(case)) != case)
         yield from plain
         if not self.anchors:  # the plainest values or layouts are not accepted
             yield from compared[:_SEARCHED]
+
+    def _round_sizes(self) -> Iterator[dict[str, int]]:
+        """The last dims round with the others alike, and then with one of the others round too."""
+        domains, inner = self.space.domains, self.space.innermost
+        for last, other in _ROUND:
+            yield {name: each.nearest(last if name in inner else other) for name, each in domains.items()}
+        for size, chosen in itertools.product(_ROUND_PAIRS, [name for name in domains if name not in inner]):
+            yield {
+                name: each.nearest(size if name in (*inner, chosen) else 2) for name, each in domains.items()
+            }
+
+    def _thickened(self, case: Case) -> Case:
+        """With 2 in place of each 1, since a stride means nothing along a dim of 1."""
+        for name, domain in self.space.domains.items():
+            if case.size(name) == 1 and (name != LEADING or case.leading):
+                case = resized(case, name, domain.nearest(2))
+        return case
 
     def _try_alone(self, choice: Choice) -> None:
         outcomes: Counter[Outcome] = Counter()

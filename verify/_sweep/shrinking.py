@@ -15,7 +15,7 @@ from kverify._sweep.space import Space, resized
 from kverify._sweep.values import NORMAL
 
 _ATTEMPTS = 200
-_LADDER = sorted({1, 2, 3} | {2**power + extra for power in range(2, 18) for extra in (0, 1)})
+_LADDER = sorted({1, 2, 3} | {2**power + extra for power in range(2, 21) for extra in (0, 1)})
 
 
 def shrink(space: Space, case: Case, fails: Callable[[Case], bool]) -> Case:

@@ -43,26 +43,38 @@ class Sweep:
         fitter, profile, blank = self.fitter, self.space.profile, Case(self.dtype, {})
         with measuring_extents():
             self._cover()
-            if self.refusals.isolate():
-                accepted = self.space.within(self.refusals.domains(), self.refusals.blamed)
-                self.covering = Covering(accepted, self.covering.proven)
-                self._cover()
-            space = self.covering.space
-            if profile.pairs:
-                self._attempt_aligned(aligned_cases(space, blank))
-            outputs, tuned = self.trials.outputs, self.trials.tuned.values()
-            for case in variants(space, fitter.compared, outputs, tuned, self.device):
-                fitter.fit(fitter.reseeded(case), profile.large, space=space)
-            count = max(profile.drawn, 2 * (profile.minimum - len(fitter.compared)))
-            for case in draw_cases(space, blank, count, self.seed, self._never_compared()):
-                fitter.fit(fitter.reseeded(case), profile.usual, space=space)
-            self._attempt_aligned(strided_cases(space, blank))
+            has_anchors = self._cover_accepted()
+            self._vary_and_draw()
+            if not has_anchors and self._cover_accepted():  # a later case was the first to be accepted
+                self._vary_and_draw()
+            self._attempt_aligned(strided_cases(self.covering.space, blank))
             growth = Growth(fitter)
             growth.run()
             self.starved = growth.starved
         if profile.extremes:
             for case in self._examples():
                 self._attempt_example(case)
+
+    def _cover_accepted(self) -> bool:
+        """After refusals, cover again within what the wrapper accepts. False if there is nothing to go on."""
+        if not self.refusals.isolate():
+            return False
+        accepted = self.space.within(self.refusals.domains(), self.refusals.blamed)
+        self.covering = Covering(accepted, self.covering.proven)
+        self._cover()
+        return True
+
+    def _vary_and_draw(self) -> None:
+        fitter, space, profile = self.fitter, self.covering.space, self.space.profile
+        blank = Case(self.dtype, {})
+        if profile.pairs:
+            self._attempt_aligned(aligned_cases(space, blank))
+        outputs, tuned = self.trials.outputs, self.trials.tuned.values()
+        for case in variants(space, fitter.compared, outputs, tuned, self.device):
+            fitter.fit(fitter.reseeded(case), profile.large, space=space)
+        count = max(profile.drawn, 2 * (profile.minimum - len(fitter.compared)))
+        for case in draw_cases(space, blank, count, self.seed, self._never_compared()):
+            fitter.fit(fitter.reseeded(case), profile.usual, space=space)
 
     def _cover(self) -> None:
         space = self.covering.space

@@ -4,7 +4,7 @@ from kverify._triton.ahead import compiling_ahead, forget_tunings
 from kverify._triton.autotune import AS_TUNED
 from kverify._triton.coverage import Coverage
 from kverify._triton.extents import Extent, Extents, Site
-from kverify._triton.launchers import LOWERS_ON_GPU, GridTooLarge, measuring_extents
+from kverify._triton.launchers import LOWERS_ON_GPU, GridTooLarge, limiting_lanes, measuring_extents
 from kverify._triton.lowering import Lowered
 from kverify._triton.planting import rewritten
 from kverify._triton.record import Launches
@@ -30,6 +30,7 @@ __all__ = [
     "forget_tunings",
     "importing",
     "interpret",
+    "limiting_lanes",
     "measuring_extents",
     "rewritten",
     "watch",

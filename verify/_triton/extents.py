@@ -1,8 +1,9 @@
 """How far a call's launches went: the programs along each grid axis, and the trips of each loop."""
 
 import linecache
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -11,6 +12,7 @@ from kverify._triton.machine.ir import Line, Op
 from kverify._triton.machine.state import Trace
 
 _RANGE_LOOP = re.compile(r"\s*for \w+ in (?:\w+\.)*range\(")
+_DIVISIONS = ("arith.divsi", "arith.divui", "arith.remsi", "arith.remui")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Extent:
     # What a loop's count came from, which changes with a size before the count does: the distance between
     # its bounds or, if those are constexprs, the kernel's specialisation. None where the count tells as much.
     source: int | str | None = None
+    is_flat: bool = False  # for an axis: whether the kernel divides its program id into several indices
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Extents:
     sites: Mapping[Site, Extent] = field(default_factory=dict)
     tile: int = 0  # the longest edge of any block
     configs: int = 0  # the most that an autotuner had to choose from
+    launches: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,11 @@ class _Outline:
     """What one specialisation's IR has that can go round."""
 
     axes: frozenset[int]
+    flat_axes: frozenset[int]
     loops: tuple[Op, ...]
     folded: tuple[Line, ...]  # loops of at most one trip, which the compiler has dissolved
     tile: int
+    block: int  # the most elements in any block
 
 
 @lru_cache(maxsize=1024)
@@ -63,17 +69,39 @@ def _outline(lowered: Lowered) -> _Outline:
         and kept.isdisjoint(each.lines)
         and _RANGE_LOOP.match(linecache.getline(*each.lines[0]))
     )
+    axes = frozenset(op.integer("axis") for op in ops if op.name == "tt.get_program_id")
+    shapes = [type_.shape for op in ops for type_ in op.result_types]
     return _Outline(
-        frozenset(op.integer("axis") for op in ops if op.name == "tt.get_program_id"),
+        axes,
+        frozenset(axis for axis in axes if _is_divided(axis, ops)),
         loops,
         folded,
-        max((size for op in ops for type_ in op.result_types for size in type_.shape), default=1),
+        max((size for shape in shapes for size in shape), default=1),
+        max(map(math.prod, shapes), default=1),
     )
+
+
+def _is_divided(axis: int, ops: Sequence[Op]) -> bool:
+    """Whether a scalar that comes from the program id is divided, as in `pid // n` and `pid % n`."""
+    derived: set[int] = set()
+    for op in ops:
+        is_source = op.name == "tt.get_program_id" and op.integer("axis") == axis
+        if is_source or (op.name != "tt.load" and not derived.isdisjoint(op.operands)):
+            if op.name in _DIVISIONS and not op.result_types[0].shape:
+                return True
+            derived.update(op.results, *(block.arguments for region in op.regions for block in region))
+    return False
+
+
+def lanes_of(lowered: Lowered, grid: Sequence[int]) -> int:
+    """A measure of a launch's work that counts masked lanes too: its programs, times its largest block."""
+    return math.prod(grid) * _outline(lowered).block
 
 
 def _found(lowered: Lowered, trace: Trace) -> Iterator[tuple[Site, Extent]]:
     outline, name = _outline(lowered), lowered.name
-    yield from ((Site(name, axis), Extent(trace.grid[axis])) for axis in sorted(outline.axes))
+    for axis in sorted(outline.axes):
+        yield Site(name, axis), Extent(trace.grid[axis], is_flat=axis in outline.flat_axes)
     yield from ((Site(name, stack=(line,)), Extent(1, lowered.key)) for line in outline.folded)
     for loop in outline.loops:
         if loop.stack in trace.loops:
@@ -83,11 +111,12 @@ def _found(lowered: Lowered, trace: Trace) -> Iterator[tuple[Site, Extent]]:
             yield from ((Site(name, stack=stack), extent) for stack in (loop.stack, loop.stack[:1]))
 
 
-def extents_of(traces: Mapping[Lowered, Trace], configs: int) -> Extents:
+def extents_of(traces: Mapping[Lowered, Trace], configs: int, launches: int) -> Extents:
     """A loop that no program reached has no extent."""
     sites: dict[Site, Extent] = {}
     for lowered, trace in traces.items():
         for site, extent in _found(lowered, trace):
             if site not in sites or extent.count > sites[site].count:
                 sites[site] = extent
-    return Extents(sites, max((_outline(lowered).tile for lowered in traces), default=0), configs)
+    tile = max((_outline(lowered).tile for lowered in traces), default=0)
+    return Extents(sites, tile, configs, launches)

@@ -1,5 +1,6 @@
 """What takes the place of `JITFunction.run`: a launch on the CPU, or an observed one on a GPU."""
 
+import math
 import operator
 import re
 import warnings
@@ -16,6 +17,7 @@ import torch
 from kverify._threads import one_thread
 from kverify._triton.binding import HOPPER, Call, bind
 from kverify._triton.driver import H200
+from kverify._triton.extents import lanes_of
 from kverify._triton.internals import JITFunction
 from kverify._triton.lowering import Lowered, lower
 from kverify._triton.machine.state import Rules
@@ -34,10 +36,26 @@ _launch_on_gpu = JITFunction.run
 # Whether `Launches.lowered` is filled on a GPU too, at the cost of a second run of the front end.
 LOWERS_ON_GPU = ContextVar("lowers_on_gpu", default=False)
 _MEASURES_ON_GPU = ContextVar("measures_on_gpu", default=False)
+_MOST_LANES = ContextVar("most_lanes", default=math.inf)
 
 
 class GridTooLarge(KernelFault):
-    """A launch has more programs along an axis than a GPU allows."""
+    """A launch has more programs along an axis than a GPU allows, or more lanes than `limiting_lanes`."""
+
+
+@contextmanager
+def limiting_lanes(most: int) -> Iterator[None]:
+    """In the block, a launch whose programs' blocks have more elements in all raises `GridTooLarge`."""
+    token = _MOST_LANES.set(most)
+    try:
+        yield
+    finally:
+        _MOST_LANES.reset(token)
+
+
+def _require_affordable(lowered: Lowered, grid: Sequence[int]) -> None:
+    if lanes_of(lowered, grid) > _MOST_LANES.get():
+        raise GridTooLarge(f"{lowered.name}: the grid {grid} costs too much")
 
 
 @contextmanager
@@ -75,6 +93,7 @@ class CpuLauncher:
         return CompiledStandIn(kernel, call)
 
     def _execute(self, lowered: Lowered, call: Call, grid: tuple[int, int, int]) -> None:
+        _require_affordable(lowered, grid)
         trace = self.launches.traces[lowered]
         trace.note_grid(grid)
         known = len(trace.warnings)
@@ -119,6 +138,7 @@ class GpuLauncher:
         with suppress(CompileError, UnsupportedError), _plain_torch():
             call = bind(kernel, HOPPER, args, kwargs)
             lowered, sizes = lower(call), _grid_sizes(call, grid)
+            _require_affordable(lowered, sizes)
             trace = self.launches.control_traces[lowered]
             trace.note_grid(sizes)
             # A copy to the host would wait for another stream, and so hide a race with it.

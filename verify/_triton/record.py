@@ -28,7 +28,7 @@ class Launches:
 
     @property
     def extents(self) -> Extents:
-        return extents_of(self.traces | self.control_traces, self.configs)
+        return extents_of(self.traces | self.control_traces, self.configs, self.count)
 
     @property
     def coverage(self) -> Coverage:
