@@ -259,3 +259,13 @@ def test_the_search_runs_no_launch_that_is_nearly_all_padding(swept):
     )
 
     assert (result["status"], max(finished) * 64 <= 2**24) == ("passed", True)
+
+
+def test_a_dim_that_the_wrapper_keeps_within_one_tile_makes_no_check_too_weak(swept):
+    def kernel(x):
+        assert x.shape[-1] <= 64
+        out = x.new_empty(x.shape)
+        _copy_row[(1,)](x.new_zeros(1), x.new_empty(1), 1, 64)
+        return out.copy_(x)
+
+    assert swept(kernel, lambda x: x.clone(), {"x": "A B C D"})["status"] == "passed"

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -55,6 +54,7 @@ class Fitter:
         self.space, self.trials, self.dtype, self.seed = space, trials, dtype, seed
         self.history: list[Attempt] = []
         self._numbers = itertools.count()
+        self._floors: dict[Hashable, Case] = {}
         self._costs: dict[str, Cost] = {}
 
     @property
@@ -132,12 +132,25 @@ class Fitter:
 
     def _floor(self, case: Case, keep: Collection[str], space: Space) -> Case:
         """The smallest case that halving leads to, in which the sizes fit and no argument is empty."""
-        floor = case
-        while (smaller := space.reduced(case, keep)) is not None:
-            case = smaller
-            with suppress(NoSuchShape):
-                floor = case if all(self.elements(case).values()) else floor
-        return floor
+        sizes = self._key(case, keep, space)
+        if (floor := self._floors.get(sizes)) is None:
+            halved = [case]
+            while (smaller := space.reduced(halved[-1], keep)) is not None:
+                halved.append(smaller)
+            while len(halved) > 1 and not self._is_filled(halved[-1]):
+                halved.pop()
+            floor = halved[-1]
+            self._floors |= {self._key(each, keep, space): floor for each in halved}
+        return replace(case, sizes=floor.sizes, leading=floor.leading)
+
+    def _key(self, case: Case, keep: Collection[str], space: Space) -> Hashable:
+        return *case.sizes.items(), case.leading, *case.options.items(), tuple(keep), space is self.space
+
+    def _is_filled(self, case: Case) -> bool:
+        try:
+            return all(self.elements(case).values())
+        except NoSuchShape:
+            return False
 
     def _cost(self, floor: Case) -> Cost:
         options = {name: number for name, number in floor.options.items() if name in self.space.listed}

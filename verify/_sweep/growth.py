@@ -37,13 +37,14 @@ _FAR = (
     131,
     83,
 )  # a wrapper may change its ways at any size: the first affordable is probed
+_UNTILED = 2  # the tile that a dim with a program for each index seems to have, from a base of 2
 _GROUPED = 10  # whole tiles: past the group of 8 in which a matmul usually orders them
 _FURTHER = (1, 2, 4)  # times the sizes that were enough, for an option or a config with larger tiles
 _MOST_TO_PAIR = 8 * CAP.elements  # elements of the arguments, in all cases that pair the levels
 _CONFIG = Factor("config")
 # Those that tell most about what a loop carries from one trip to the next. The others are paired while that
 # has taken under one in `_SPARE` of the elements that the sweep had before, and these and the layouts
-# while it has taken under half.
+# while it has taken under twice that.
 _FIRST_PATTERNS = (NEG_INF, "positive", "negative", "large", "rows")
 _SPARE = 8
 
@@ -271,15 +272,19 @@ class Growth:
         """If it must, it takes a power of two, grows equal dims too, or shrinks the others."""
         power = 1 << size.bit_length()
         equal = [other for other in self.space.free if base.size(other) == base.size(dim)]
+        refusal = None
         for dims, wanted in dict.fromkeys(itertools.product([(dim,), tuple(equal)], [size, power])):
             case = self.fitter.reseeded(base)
             for each in dims:
                 case = resized(case, each, self.space.domains[each].nearest(wanted))
             if not (result := self.fitter.probe(case, CAP)).refused:
                 break
-        if result.outcome is Outcome.OVERSIZED and (lean := self._lean(case, dim)) != case:
-            result = other if (other := self.fitter.probe(lean, CAP)).compared else result
-        return result
+            refusal = result
+        if result.outcome is not Outcome.OVERSIZED:
+            return result
+        if (lean := self._lean(case, dim)) != case and (other := self.fitter.probe(lean, CAP)).compared:
+            return other
+        return refusal or result  # after a refusal, it is not the cap that holds the dim back
 
     def _lean(self, case: Case, *kept: str) -> Case:
         for dim in self.space.free:
@@ -355,6 +360,7 @@ class Growth:
             ((many, _GROUPED * own[many] + 3), (two, own[two] * 5 // 4 + 1))
             for own in tiles.values()
             for many, two in itertools.permutations(own, 2)
+            if own[many] <= _UNTILED or own[two] > _UNTILED  # a long dim beside small ones is covered already
         )
         for pair in wanted:
             sizes = {dim: max(self._ragged(dim, size), base.case.size(dim)) for dim, size in pair}
@@ -419,7 +425,7 @@ class Growth:
                 )
             is_extra = all(factor == VALUES and level not in _FIRST_PATTERNS for factor, level in changes)
             moves_tiles = any(factor.kind in ("config", "option", "dim") for factor, _ in changes)
-            spare = self._spare * (1 if is_extra else _SPARE // 2)
+            spare = self._spare * (1 if is_extra else 2)
             if number and not moves_tiles and self._spent > spare and not self.space.profile.extremes:
                 return
             self._spent += sum(self._elements(case).values())
