@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import kverify as kv
+from kverify._run import runner
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +53,16 @@ def test_every_case_is_compiled(fullgraph):
     assert result["status"] == "passed"
     assert len(sizes) > 2
     assert sizes >= {int(size) for size in result["coverage"]["sizes"]["N"]}
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_past_its_ration_of_compiles_a_sweep_counts_only_compiled_cases(monkeypatch, fullgraph):
+    monkeypatch.setattr(runner, "_COMPILING", 1e-9)
+    calls = []
+    result = run(compiled(lambda x: x * 2, miscompiling(calls.append), fullgraph=fullgraph))
+    assert result["status"] == "passed"
+    assert result["not_compared"]["past torch.compile's limit"] > 0
+    assert {len(x) for x in calls} >= {int(size) for size in result["coverage"]["sizes"]["N"]}
 
 
 def test_a_choice_is_compiled_for_every_case():

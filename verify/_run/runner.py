@@ -1,11 +1,13 @@
 """Runs one check in one dtype: the sweep, then the shrinking of what failed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from kverify._describe.description import Description
+from kverify._execute.recompiles import NotCompiled, Ration, rationing
 from kverify._names import SAVED
 from kverify._report.results import CheckResult, Problem
 from kverify._run import explain
@@ -25,8 +27,10 @@ from kverify._sweep.profiles import PROFILES, Budget
 from kverify._sweep.space import Space
 from kverify._sweep.sweep import Sweep
 from kverify._sweep.variants import Tuned
+from kverify._triton import remembering_launches
 
 Progress = Callable[[str, str, str], None]  # before each case: the title, what is done, the replay string
+_COMPILING = 120.0  # seconds in `torch.compile`, after which no room is made for new kinds of case
 _CHANCES = 8  # for a known fault to show, in a profile that covers no pairs
 
 
@@ -64,7 +68,8 @@ class Runner:
         error, weaknesses, notes, complete = None, [], [], False
         try:
             self._recall()
-            sweep.run()
+            with rationing(self._ration()), remembering_launches():
+                sweep.run()
             excused = {fault.tensor for fault in self.ledger.known.seen}
             weak = weakness(self.ledger.tally, self.space.profile.minimum, excused, sweep.starved)
             weaknesses = (
@@ -96,7 +101,10 @@ class Runner:
     def attempt(self, case: Case, budget: Budget | None) -> Attempt:
         case = self._announced(case)
         self.current = inputs = build_inputs(self.description, case, budget)
-        verdict = self.trial(inputs, budget)
+        try:
+            verdict = self.trial(inputs, budget)
+        except NotCompiled:
+            verdict = Verdict(Outcome.UNCOMPILED)
         self.outputs += [name for name in verdict.upstream if name not in self.outputs]
         if verdict.outcome is Outcome.COMPARED and verdict.launches and verdict.launches.configs > 1:
             group = self.tuned.setdefault(verdict.launches.coverage.configs, Tuned())
@@ -107,7 +115,15 @@ class Runner:
         return Attempt(case, verdict.outcome, verdict.extents)
 
     def probe(self, case: Case, budget: Budget) -> Attempt:
-        return probe_case(self.description, self._announced(case), self.device, budget)
+        try:
+            return probe_case(self.description, self._announced(case), self.device, budget)
+        except NotCompiled:
+            return Attempt(case, Outcome.UNCOMPILED)
+
+    def _ration(self) -> Ration:
+        profile = self.space.profile
+        seconds = math.inf if profile.extremes else _COMPILING
+        return Ration(seconds, lambda: self.ledger.tally.compared < profile.minimum)
 
     def _announced(self, case: Case) -> Case:
         """A write to an expanded tensor has no meaning, and its wrong values would hide real ones."""

@@ -15,6 +15,7 @@ from kverify._sweep.placing import Inputs
 from kverify._triton import Coverage, Site
 
 _NOT_COMPARED = {
+    Outcome.UNCOMPILED: "past torch.compile's limit",
     Outcome.REFUSED: "refused",
     Outcome.UNDEFINED: "without a finite result",
     Outcome.CRASHED: "crashed",

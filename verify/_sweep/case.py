@@ -48,6 +48,7 @@ class Outcome(Enum):
 
     COMPARED = "compared"
     REFUSED = "refused"  # by the kernel's wrapper
+    UNCOMPILED = "uncompiled"  # it would have run past torch.compile's limit of recompiles
     CRASHED = "crashed"
     UNDEFINED = "undefined"  # the float64 result is NaN, or overflows
     UNFIT = "unfit"  # no tensors have these sizes

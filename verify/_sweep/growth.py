@@ -46,7 +46,8 @@ _CONFIG = Factor("config")
 # has taken under one in `_SPARE` of the elements that the sweep had before, and these and the layouts
 # while it has taken under twice that.
 _FIRST_PATTERNS = (NEG_INF, "positive", "negative", "large", "rows")
-_SPARE = 8
+_SPARE = 16
+_FIRST_LAYOUTS = ("stepped", "transposed")  # they show a pointer that a loop advances without its stride
 
 
 @dataclass(frozen=True)
@@ -462,4 +463,5 @@ def _single_call(case: Case) -> Case:
 
 
 def _urgency(choice: Choice) -> int:
-    return _FIRST_PATTERNS.index(choice[1]) if choice[1] in _FIRST_PATTERNS else len(_FIRST_PATTERNS)
+    first = (*_FIRST_PATTERNS, *_FIRST_LAYOUTS)
+    return first.index(choice[1]) if choice[1] in first else len(first)

@@ -5,7 +5,7 @@ from kverify._triton.autotune import AS_TUNED
 from kverify._triton.coverage import Coverage
 from kverify._triton.extents import Extent, Extents, Site
 from kverify._triton.launchers import LOWERS_ON_GPU, GridTooLarge, limiting_lanes, measuring_extents
-from kverify._triton.lowering import Lowered
+from kverify._triton.lowering import Lowered, remembering_launches
 from kverify._triton.planting import rewritten
 from kverify._triton.record import Launches
 from kverify._triton.session import importing, interpret, watch
@@ -32,6 +32,7 @@ __all__ = [
     "interpret",
     "limiting_lanes",
     "measuring_extents",
+    "remembering_launches",
     "rewritten",
     "watch",
 ]

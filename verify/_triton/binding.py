@@ -45,7 +45,7 @@ class Call:
 
         None if the kernel can read something that no key holds, such as the environment.
         """
-        _require_same_globals(self.function)
+        require_same_globals(self.function)
         types = repr([type_ for type_, _ in self.specialisation])
         given = repr(self.target), types, self._constants, sorted(self.options.items())
         return fingerprint(self.function, given)
@@ -118,7 +118,7 @@ def _hash_of(function: Any) -> Any:
     return function.hash
 
 
-def _require_same_globals(function: Any) -> None:
+def require_same_globals(function: Any) -> None:
     _hash_of(function)
     for (name, _), (value, scope) in function.used_global_vals.items():
         if scope.get(name) != value:

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,7 +14,7 @@ from typing import Any
 import triton
 
 from kverify._triton.binaries import front_end
-from kverify._triton.binding import Call, backend_for
+from kverify._triton.binding import Call, backend_for, require_same_globals
 from kverify._triton.identity import digest_of
 from kverify._triton.internals import LIBRARY, get_cache_manager, ir, passes
 from kverify._triton.machine.ir import Op, parse_functions
@@ -64,9 +66,32 @@ class _History:
 _lowered: dict[tuple[int, str], Lowered] = {}
 _passing: list[str] = []  # the texts of functions that are wanted only for now
 _histories: list[dict[int, _History]] = [{}]  # by function. Each `unstored` block starts its own
+_REMEMBERED: ContextVar[dict[tuple[int, Any], _History] | None] = ContextVar("remembered", default=None)
+
+
+@contextmanager
+def remembering_launches() -> Iterator[None]:
+    """In the block, a launch that a GPU would not compile again reuses its IR without a new fingerprint."""
+    token = _REMEMBERED.set(defaultdict(_History))
+    try:
+        yield
+    finally:
+        _REMEMBERED.reset(token)
 
 
 def lower(call: Call) -> Lowered:
+    if (remembered := _REMEMBERED.get()) is None:
+        return _lower(call)
+    history = remembered[id(call.function), call.target]
+    if (key := call.launch_key(history.memo)) is None:
+        return _lower(call)
+    if key not in history.first:
+        history.first[key] = _lower(call)
+    require_same_globals(call.function)
+    return history.first[key]
+
+
+def _lower(call: Call) -> Lowered:
     """A call that has no key is lowered every time, and is known by the result."""
     output = _front_end_output(call) if call.key is None else None
     key = call.key or _hashed(repr((output, call.options)))
