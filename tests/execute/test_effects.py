@@ -39,7 +39,7 @@ def test_a_buffer_holds_the_result(kernel, expected):
 
 
 def real(lengths, N):
-    return torch.arange(N) < lengths[:, None]
+    return torch.arange(N, device=lengths.device) < lengths[:, None]
 
 
 def masked_sum(x, lengths):

@@ -1,6 +1,10 @@
 import copy
 import itertools
+import shutil
+import subprocess
+import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,6 +52,18 @@ def test_16_bit_intermediates_are_flagged_though_they_pass(cli, store, seed):
     assert "has grown: its typical error is 1." in out
     assert "it met rounded, and now eager" in out
     assert cli("diff", new, old)[0] == 0
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_baseline_from_a_sweep_with_other_cases_shows_no_regression(cli, tmp_path, seed):
+    samples = Path(__file__).parent / "samples"
+    run = ["run", "unchanged.py", "--profile", "quick", "--seed", str(seed), "--device", "cpu"]
+    shutil.copy(samples / "unchanged.py", tmp_path)
+    subprocess.run([sys.executable, "-m", "kverify", *run, "--report", "new"], cwd=tmp_path, check=True)
+
+    status, out, _ = cli("diff", samples / "baseline_1.json", tmp_path / "new")
+
+    assert (status, "4 checks in both" in out) == (0, True)
 
 
 def test_a_doubled_error_is_flagged_across_seeds():

@@ -67,6 +67,8 @@ class Growth:
         self._steps = {dim: self._step(dim) for dim in self.space.free}
         self._linked: dict[Site, set[str]] = {}  # the dims that are known to move each site
         self._spent = self._spare = 0  # elements, in the cases that pair the levels
+        self._most_ragged: dict[Site, int] = {}
+        self._counted = 0  # the cases of the history that are in `_most_ragged`
         self._first_own = len(fitter.history)  # the cases from here on are as ragged as the wrapper allows
 
     def run(self) -> None:
@@ -115,10 +117,14 @@ class Growth:
 
     def _reached(self) -> dict[Site, int]:
         """For each site, the most that a ragged case had."""
-        own = self.fitter.history[self._first_own :]
-        earlier = (each for each in self.fitter.history[: self._first_own] if self._is_ragged(each.case))
-        ragged = _most(each for each in (*earlier, *own) if each.compared)
-        return {site: ragged.get(site, 0) for site in _most(self._seen)}
+        for number, each in enumerate(self.fitter.history[self._counted :], self._counted):
+            is_ragged = number >= self._first_own or self._is_ragged(each.case)
+            for site, extent in each.extents.sites.items() if each.compared else ():
+                self._most_ragged[site] = max(
+                    self._most_ragged.get(site, 0), extent.count if is_ragged else 0
+                )
+        self._counted = len(self.fitter.history)
+        return dict(self._most_ragged)
 
     def _open(self, result: Attempt) -> dict[Site, Extent]:
         """The sites of a case that have yet to have several programs or trips."""
