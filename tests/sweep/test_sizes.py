@@ -269,3 +269,12 @@ def test_a_dim_that_the_wrapper_keeps_within_one_tile_makes_no_check_too_weak(sw
         return out.copy_(x)
 
     assert swept(kernel, lambda x: x.clone(), {"x": "A B C D"})["status"] == "passed"
+
+
+def test_sizes_that_fit_no_tensor_do_not_stop_the_growth(swept):
+    settings = {"layouts": "contiguous", "values": "normal"}
+    args = {"x": "M N", "y": "M-N+1"}
+
+    result = swept(lambda x, y: column_max()(x), lambda x, y: x.amax(0), args, "default", **settings)
+
+    assert (result["status"], result["single_trip_loops"]) == ("passed", [])

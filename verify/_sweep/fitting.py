@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from kverify._sweep.inputs import argument_shapes
 from kverify._sweep.profiles import Budget, Cost, Gauge, OverBudget
 from kverify._sweep.space import Space
 from kverify._sweep.variants import Tuned
-from kverify._triton import Extents
+from kverify._triton import Extents, Site
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,15 @@ class Attempt:
     def refused(self) -> bool:
         """Whether the wrapper, or the description's own shapes, would not have it."""
         return self.outcome in (Outcome.REFUSED, Outcome.UNFIT)
+
+
+def most_extents(results: Iterable[Attempt]) -> dict[Site, int]:
+    """For each site, the most programs or trips that any of these had."""
+    most: dict[Site, int] = {}
+    for result in results:
+        for site, extent in result.extents.sites.items():
+            most[site] = max(most.get(site, 0), extent.count)
+    return most
 
 
 class Trials(Protocol):
@@ -58,8 +67,17 @@ class Fitter:
         self._costs: dict[str, Cost] = {}
 
     @property
+    def seen(self) -> list[Attempt]:
+        """The attempts that were compared."""
+        return [each for each in self.history if each.compared]
+
+    @property
     def compared(self) -> list[Case]:
-        return [each.case for each in self.history if each.compared]
+        return [each.case for each in self.seen]
+
+    def size(self, result: Attempt) -> int:
+        """A measure of what a case costs: its elements, and its sizes for those that shape no tensor."""
+        return sum(self.elements(result.case).values()) + sum(result.case.sizes.values())
 
     def template(self) -> Case:
         """A blank case with the next autotune config and seed."""

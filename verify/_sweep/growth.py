@@ -8,17 +8,17 @@ The search only probes: a case is judged once it has taken an axis or a loop fur
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from kverify._describe.shapes import NoSuchShape
 from kverify._names import LEADING
 from kverify._sweep.case import Case, Outcome
-from kverify._sweep.fitting import Attempt, Fitter
+from kverify._sweep.fitting import Attempt, Fitter, most_extents
+from kverify._sweep.pairing import Pairing
 from kverify._sweep.profiles import CAP
 from kverify._sweep.refusals import accepted_domain
-from kverify._sweep.space import VALUES, Choice, Factor, resized
-from kverify._sweep.values import NEG_INF
+from kverify._sweep.space import resized
 from kverify._triton import Extent, Site
 
 SEVERAL = 3  # programs or trips: a first, a middle and a last one
@@ -29,25 +29,10 @@ _WIDE = 323  # past two tiles of 128. Every dim gets this far if it can, whateve
 _PAST_A_TILE = 83  # the same, where that is costly and nothing is known of the kernel's tiles
 _CHEAP = 2**18  # elements of an argument, up to which that holds for a dim whose tiles have been seen
 _TWO_AT_ONCE = ((323, 1283), (1283, 1283), (323, 5123), (83, 20483))
-_FAR = (
-    1283,
-    643,
-    323,
-    163,
-    131,
-    83,
-)  # a wrapper may change its ways at any size: the first affordable is probed
+# A wrapper may change its ways at any size, so the first of these that is affordable is probed.
+_FAR = (1283, 643, 323, 163, 131, 83)
 _UNTILED = 2  # the tile that a dim with a program for each index seems to have, from a base of 2
 _GROUPED = 10  # whole tiles: past the group of 8 in which a matmul usually orders them
-_FURTHER = (1, 2, 4)  # times the sizes that were enough, for an option or a config with larger tiles
-_MOST_TO_PAIR = 8 * CAP.elements  # elements of the arguments, in all cases that pair the levels
-_CONFIG = Factor("config")
-# Those that tell most about what a loop carries from one trip to the next. The others are paired while that
-# has taken under one in `_SPARE` of the elements that the sweep had before, and these and the layouts
-# while it has taken under twice that.
-_FIRST_PATTERNS = (NEG_INF, "positive", "negative", "large", "rows")
-_SPARE = 16
-_FIRST_LAYOUTS = ("stepped", "transposed")  # they show a pointer that a loop advances without its stride
 
 
 @dataclass(frozen=True)
@@ -66,15 +51,14 @@ class Growth:
         self.starved: list[Starved] = []
         self._steps = {dim: self._step(dim) for dim in self.space.free}
         self._linked: dict[Site, set[str]] = {}  # the dims that are known to move each site
-        self._spent = self._spare = 0  # elements, in the cases that pair the levels
         self._most_ragged: dict[Site, int] = {}
         self._counted = 0  # the cases of the history that are in `_most_ragged`
         self._first_own = len(fitter.history)  # the cases from here on are as ragged as the wrapper allows
 
     def run(self) -> None:
-        if not self._seen or not self.space.free:
+        if not self.fitter.seen or not self.space.free:
             return
-        base = self._base(self._seen)
+        base = self._base(self.fitter.seen)
         tried: set[Site] = set()
         while base is not None:
             tried |= base.extents.sites.keys()
@@ -87,23 +71,18 @@ class Growth:
             base = self._next_base(tried)
         self.starved = [each for each in self.starved if self._is_still_starved(each)]
         if self.space.profile.pairs:
-            self._pair_with_levels()
-
-    @property
-    def _seen(self) -> list[Attempt]:
-        return [each for each in self.fitter.history if each.compared]
+            earlier = (each for each in self.fitter.history[: self._first_own] if each.compared)
+            elements = sum(map(self.fitter.size, earlier))
+            Pairing(self.fitter, self._ragged, elements).run()
 
     def _largest(self, dim: str, among: Iterable[Attempt]) -> int:
         return max((each.case.size(dim) for each in among), default=0)
-
-    def _size(self, result: Attempt) -> int:
-        return sum(self.fitter.elements(result.case).values()) + sum(result.case.sizes.values())
 
     def _step(self, dim: str) -> int:
         """What the sizes must be multiples of, by the description or by the wrapper's refusals."""
         domain = self.space.domains[dim]
         if any(each.refused for each in self.fitter.history):
-            domain = accepted_domain(domain, [each.case.size(dim) for each in self._seen])
+            domain = accepted_domain(domain, [each.case.size(dim) for each in self.fitter.seen])
         return domain.rule.multiple_of
 
     def _ragged(self, dim: str, size: int) -> int:
@@ -133,7 +112,7 @@ class Growth:
 
     def _base(self, among: Iterable[Attempt], site: Site | None = None) -> Attempt | None:
         """A small case to grow from, as plain as the kernel accepts and, if so, with no dim of 1."""
-        cheapest = min(among, key=self._size).case
+        cheapest = min(among, key=self.fitter.size).case
         twos = cheapest if cheapest.leading or LEADING not in self._steps else replace(cheapest, leading=(2,))
         for dim in self.space.free:
             twos = resized(twos, dim, max(twos.size(dim), self.space.domains[dim].nearest(2)))
@@ -148,13 +127,15 @@ class Growth:
         for site, count in self._reached().items():
             if count < SEVERAL and site not in tried:
                 tried.add(site)
-                if base := self._base([each for each in self._seen if site in each.extents.sites], site):
+                if base := self._base(
+                    [each for each in self.fitter.seen if site in each.extents.sites], site
+                ):
                     return base
         return None
 
     def _climb(self, base: Attempt, dim: str) -> None:
         """Take one dim up the ladder, for as long as that may get a site further."""
-        known = self._largest(dim, self._seen)
+        known = self._largest(dim, self.fitter.seen)
         if dim == LEADING and not base.case.leading:
             return
         last, drives, moved = base, False, set[Site]()
@@ -190,7 +171,7 @@ class Growth:
                     drives |= extent.count > (before.count if before else 1)
             self._judge_if_further(result)
             last = result
-        if self._largest(dim, self._seen) < min(last.case.size(dim), _WIDE):
+        if self._largest(dim, self.fitter.seen) < min(last.case.size(dim), _WIDE):
             self.fitter.attempt(last.case, CAP)
 
     def _is_nearing(self, wanted: dict[Site, Extent], moved: set[Site], last: Attempt, dim: str) -> bool:
@@ -205,7 +186,7 @@ class Growth:
         if dim == LEADING and not base.case.leading:
             return
         for size in dict.fromkeys(self._ragged(dim, size) for size in _FAR):
-            if 4 * self._largest(dim, self._seen) > 3 * size:
+            if 4 * self._largest(dim, self.fitter.seen) > 3 * size:
                 return
             result = self.fitter.probe(
                 self.fitter.reseeded(self._lean(resized(base.case, dim, size), dim)), CAP
@@ -221,7 +202,7 @@ class Growth:
     def _rungs(self, base: Attempt, dim: str) -> list[int]:
         """Without those that the sweep has shown to be too low, but for one to tell what the dim moves."""
         wanted = self._open(base).keys()
-        known = self._largest(dim, (each for each in self._seen if wanted <= each.extents.sites.keys()))
+        known = self._largest(dim, (each for each in self.fitter.seen if wanted <= each.extents.sites.keys()))
         reached = self._reached()
         if any(reached.get(site, 0) > 1 for site in wanted):
             known = min(known, _WIDE)
@@ -250,7 +231,7 @@ class Growth:
 
     def _has_shown_a_sign(self, wanted: dict[Site, Extent], last: Attempt, dim: str) -> bool:
         """Whether a loop's bounds lay further apart in the earlier case in which this dim was longest."""
-        longest = max(self._seen, key=lambda each: each.case.size(dim))
+        longest = max(self.fitter.seen, key=lambda each: each.case.size(dim))
         if longest.case.size(dim) <= last.case.size(dim):
             return False
         sources = [
@@ -296,7 +277,7 @@ class Growth:
     def _lean(self, case: Case, *kept: str) -> Case:
         for dim in self.space.free:
             if dim not in kept and (dim != LEADING or case.leading):
-                case = resized(case, dim, min(each.case.size(dim) or 1 for each in self._seen))
+                case = resized(case, dim, min(each.case.size(dim) or 1 for each in self.fitter.seen))
         return case
 
     def _is_within_a_tile(self, base: Attempt, last: Attempt, dim: str, moved: set[Site]) -> bool:
@@ -312,11 +293,11 @@ class Growth:
 
     def _is_still_starved(self, starved: Starved) -> bool:
         """Not if another base has got further since."""
-        if self._largest(starved.dim, self._seen) > starved.size:
+        if self._largest(starved.dim, self.fitter.seen) > starved.size:
             return False
         return (
             starved.size == self.space.domains[starved.dim].smallest
-            or min(_most(self._seen).values(), default=2) < 2
+            or min(most_extents(self.fitter.seen).values(), default=2) < 2
         )
 
     def _judge_if_further(self, result: Attempt) -> None:
@@ -371,103 +352,16 @@ class Growth:
         )
         for pair in wanted:
             sizes = {dim: max(self._ragged(dim, size), base.case.size(dim)) for dim, size in pair}
-            if not any(all(each.case.size(dim) >= n for dim, n in sizes.items()) for each in self._seen):
+            if not any(
+                all(each.case.size(dim) >= n for dim, n in sizes.items()) for each in self.fitter.seen
+            ):
                 case = base.case
                 for dim, size in sizes.items():
                     case = resized(case, dim, size)
                 self.fitter.attempt(self.fitter.reseeded(case), CAP)
-
-    def _pair_with_levels(self) -> None:
-        """Each option, config, value pattern and layout meets each site's second program or trip."""
-        self._spare = sum(self._size(each) for each in self.fitter.history[: self._first_own]) // _SPARE
-        witnesses = {
-            site: min(self._going_twice(site), key=lambda each: (self._is_thin(each.case), self._size(each)))
-            for site, count in _most(self._seen).items()
-            if count > 1
-        }
-        # The cases for a site that needs large sizes often serve the others too.
-        for site in sorted(witnesses, key=lambda site: -self._size(witnesses[site])):
-            met = {level for each in self._going_twice(site) for level in self._levels(each)}
-            showing = (each for each in self._seen if site in each.extents.sites)
-            missing = dict.fromkeys(
-                level for each in showing for level in self._levels(each) if level not in met
-            )
-            self._pair(site, self.space.plain(witnesses[site].case), list(missing))
-
-    def _going_twice(self, site: Site) -> list[Attempt]:
-        return [each for each in self._seen if each.extents.sites.get(site, Extent(0)).count > 1]
-
-    def _is_thin(self, case: Case) -> bool:
-        return any(case.size(dim) == 1 for dim in self.space.free)
-
-    def _levels(self, result: Attempt) -> Iterator[Choice]:
-        space, case = self.space, result.case
-        if result.extents.configs > 1:
-            yield _CONFIG, case.config % result.extents.configs
-        yield from ((Factor("option", name), case.options.get(name, 0)) for name in space.listed)
-        yield from (
-            (Factor("dim", name), size) for name, size in case.sizes.items() if name not in space.free
-        )
-        floats = {pattern for name, pattern in case.values.items() if name in space.patterns}
-        yield from ((VALUES, pattern) for pattern in sorted(floats) or space.factors[VALUES][:1])
-        yield from (
-            (Factor("integers", name), each) for name, each in case.values.items() if name in space.integers
-        )
-        for name, layout in case.layouts.items():
-            if layout in space.factors[Factor("layout", name)] and not self._is_thin(case):
-                yield Factor("layout", name), layout
-
-    def _pair(self, site: Site, witness: Case, missing: list[Choice]) -> None:
-        """One case takes a level of each factor."""
-        by_factor: dict[Factor, list[Choice]] = {}
-        for choice in sorted(missing, key=_urgency):
-            by_factor.setdefault(choice[0], []).append(choice)
-        for number, row in enumerate(itertools.zip_longest(*by_factor.values())):
-            case, changes = witness, [choice for choice in row if choice]
-            for factor, level in changes:
-                case = (
-                    replace(case, config=int(level))
-                    if factor == _CONFIG
-                    else self.space.changed(case, factor, level)
-                )
-            is_extra = all(factor == VALUES and level not in _FIRST_PATTERNS for factor, level in changes)
-            moves_tiles = any(factor.kind in ("config", "option", "dim") for factor, _ in changes)
-            spare = self._spare * (1 if is_extra else 2)
-            if number and not moves_tiles and self._spent > spare and not self.space.profile.extremes:
-                return
-            self._spent += sum(self._elements(case).values())
-            if self._spent > _MOST_TO_PAIR:
-                return
-            case = self.fitter.reseeded(case)
-            if found := self._twice(site, case) if moves_tiles else case:
-                self.fitter.attempt(found, CAP)
-
-    def _twice(self, site: Site, case: Case) -> Case | None:
-        """The case, with its longest dim grown as far as it takes for the site to go round twice."""
-        dim = max(self.space.free, key=case.size)
-        for times in _FURTHER:
-            grown = resized(case, dim, self._ragged(dim, times * case.size(dim))) if times > 1 else case
-            result = self.fitter.probe(grown, CAP)
-            extent = result.extents.sites.get(site)
-            if not result.compared or extent is None or extent.count > 1:
-                return grown if result.outcome in (Outcome.COMPARED, Outcome.CRASHED) else None
-        return None
-
-
-def _most(results: Iterable[Attempt]) -> dict[Site, int]:
-    most: dict[Site, int] = {}
-    for result in results:
-        for site, extent in result.extents.sites.items():
-            most[site] = max(most.get(site, 0), extent.count)
-    return most
 
 
 def _single_call(case: Case) -> Case:
     return Case(
         case.dtype, case.sizes, case.leading, case.layouts, case.values, case.options, config=case.config
     )
-
-
-def _urgency(choice: Choice) -> int:
-    first = (*_FIRST_PATTERNS, *_FIRST_LAYOUTS)
-    return first.index(choice[1]) if choice[1] in first else len(first)
