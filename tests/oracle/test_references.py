@@ -274,13 +274,13 @@ def test_each_query_has_its_own_error_in_delta(precision):
 
 
 def test_rounding_may_pick_a_winner_that_is_far_behind():
-    """The logits are near 3,600, where bf16 has steps of 16."""
+    """The logits are near 3,600, where bf16 has steps of 16. The honest gradient errs by over 100%."""
 
     def weights(x, w):
         return (x * w).softmax(-1)
 
     for x, w in (60 + 2 * torch.randn(3, 2, 3000, 4)).bfloat16():
-        kv.assert_matches(weights, weights, (x.clone().requires_grad_(), w))
+        assert is_only_weak(kv.compare(weights, weights, (x.clone().requires_grad_(), w)))
 
 
 def test_the_replays_of_a_softmax_of_huge_logits_stay_finite_in_fp16():

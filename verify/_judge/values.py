@@ -33,7 +33,6 @@ _STAGES_OF_MANY = ((FIRST_OF_MANY, 1.0), (4, 1.0), (8, 0.85), *_STAGES[1:])
 _APPEAL = 192  # replays for a narrow conviction, where they are cheap
 _APPEAL_WORK = 2**21
 _RESIDUE = 1e-9  # of a tolerance: what float64 errs by, which has 2^-32 of the noise that fp32 is given
-_PART = 0.1  # of a tensor, that one call may leave all but unjudged
 _CLOSE = 4  # epsilons, of an element and its row's mean size
 _FAR_MORE = 4  # times the noise: more than chance makes of two sets of replays that have the same
 _CLEARLY_NOT = 4  # times the tolerance: beyond what more replays could acquit
@@ -149,18 +148,15 @@ class TensorJudge:
         return deviations is not None and self._would_fail(-self.exact, deviations)
 
     def _is_marginal(self, score: Score) -> bool:
-        """Whether half of each value would pass in a good part of the tensor, by both count and squared norm.
+        """Whether an error of half the tensor would pass, or has: a few tight rows vouch for no others.
 
         Half, since replays give a rough tolerance, and zeros that barely fail it show little.
         """
-        loose = self.exact.masked_fill(self.exact.abs() > 2 * score.tolerance, 0)
-        is_much = loose.count_nonzero() >= _PART * self.exact.count_nonzero()
-        is_much &= scores.norm(loose) ** 2 > _PART * scores.norm(self.exact) ** 2
-        return (
-            bool(is_much)
-            and self.deviations is not None
-            and not self._would_fail(loose / -2, self.deviations)
-        )
+        if scores.norm(self.error) > scores.norm(self.exact) / 2:
+            return True
+        if self.has_infinity or bool((self.exact.abs() > 2 * score.tolerance).any()):
+            return False
+        return self.deviations is not None and not self._would_fail(self.exact / -2, self.deviations)
 
     def _would_fail(self, error: torch.Tensor, deviations: torch.Tensor) -> bool:
         return scores.modelled(error, self.exact, self.step, deviations, self.dtype).used > 1
