@@ -1,17 +1,13 @@
 """While checks are being collected, a bad description must not stop the module's other checks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
+
+from kverify._context import setting
 
 DEFERRING = ContextVar("deferring", default=False)
 
 
-@contextmanager
-def deferring_errors() -> Iterator[None]:
+def deferring_errors() -> AbstractContextManager[None]:
     """Inside, a bad description gives a check that reports it, where it would otherwise raise."""
-    token = DEFERRING.set(True)
-    try:
-        yield
-    finally:
-        DEFERRING.reset(token)
+    return setting(DEFERRING, True)

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import torch
 
+from kverify._context import setting
 from kverify.errors import UnsupportedError
 
 T = TypeVar("T")
@@ -48,14 +49,9 @@ def is_out_of_recompiles(error: BaseException) -> bool:
     return errors is not None and isinstance(error, errors.FailOnRecompileLimitHit)
 
 
-@contextmanager
-def rationing(ration: Ration) -> Iterator[None]:
+def rationing(ration: Ration) -> AbstractContextManager[None]:
     """In the block, `recompiling` raises `NotCompiled` in place of a reset once the ration is used up."""
-    token = _RATION.set(ration)
-    try:
-        yield
-    finally:
-        _RATION.reset(token)
+    return setting(_RATION, ration)
 
 
 def recompiling(call: Callable[[], T]) -> T:

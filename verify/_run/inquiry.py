@@ -1,12 +1,11 @@
 """Runs a failing case again and again, off the record, to learn what makes it fail."""
 
-import math
-import shlex
 from collections.abc import Callable
 from dataclasses import replace
 
 from kverify._describe.pair import Pair
 from kverify._describe.shapes import NoSuchShape
+from kverify._isolate.accidents import replay_command
 from kverify._judge.symptoms import Symptoms
 from kverify._report.results import Problem
 from kverify._run import explain
@@ -17,7 +16,7 @@ from kverify._run.ledger import Ledger, Sighting
 from kverify._run.remedies import ENLARGED, looser_remedies, plainer_remedies, reseeded, size_remedies
 from kverify._run.trial import Verdict, run_trial
 from kverify._sweep.case import Case, Outcome, encode
-from kverify._sweep.inputs import argument_shapes, build_inputs
+from kverify._sweep.inputs import argument_elements, build_inputs
 from kverify._sweep.placing import Inputs
 from kverify._sweep.profiles import Budget, OverBudget
 from kverify._sweep.shrinking import shrink
@@ -35,7 +34,7 @@ class _Allowance:
 
     def take(self, case: Case) -> bool:
         try:
-            elements = sum(map(math.prod, argument_shapes(self.space.description, case).values()))
+            elements = sum(argument_elements(self.space.description, case).values())
         except NoSuchShape:
             return False
         if elements <= 2 * ENLARGED.elements:
@@ -133,8 +132,8 @@ class Inquiry:
         )
 
     def _replay(self, case: Case) -> tuple[str, str]:
-        device = f" --device {self.device}" if self.device else ""
-        return encode(case), f"kverify replay {shlex.quote(self.ledger.blank.name)} {encode(case)}{device}"
+        text = encode(case)
+        return text, replay_command(self.ledger.blank.name, text, self.device)
 
     def _passes(
         self, sighting: Sighting, case: Case, pair: Pair | None, budget: Budget | None = None

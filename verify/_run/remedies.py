@@ -1,6 +1,5 @@
 """Finds the one change under which a failing case passes."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from kverify._findings import Finding
 from kverify._names import LEADING, UPSTREAM
 from kverify._run.trial import Verdict
 from kverify._sweep.case import Case
-from kverify._sweep.inputs import argument_shapes
+from kverify._sweep.inputs import argument_elements
 from kverify._sweep.profiles import Budget
 from kverify._sweep.shrinking import plainer_cases
 from kverify._sweep.space import Space, resized
@@ -73,7 +72,7 @@ def _roundness(space: Space, case: Case, dims: Sequence[str], passes: Passes) ->
                 return None
             other = resized(other, dim, nearest)
         try:
-            largest = max(map(math.prod, argument_shapes(space.description, other).values()), default=0)
+            largest = max(argument_elements(space.description, other).values(), default=0)
         except NoSuchShape:
             return None
         return passes(other) if largest <= ENLARGED.elements else None

@@ -1,7 +1,6 @@
 """Runs a sweep's cases within their budget, and keeps what came of each."""
 
 import itertools
-import math
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -10,7 +9,7 @@ import torch
 
 from kverify._describe.shapes import NoSuchShape
 from kverify._sweep.case import Case, Outcome, encode
-from kverify._sweep.inputs import argument_shapes
+from kverify._sweep.inputs import argument_elements
 from kverify._sweep.profiles import Budget, Cost, Gauge, OverBudget
 from kverify._sweep.space import Space
 from kverify._sweep.variants import Tuned
@@ -88,10 +87,15 @@ class Fitter:
         return replace(case, seed=self.template().seed)
 
     def elements(self, case: Case) -> dict[str, int]:
-        """Of each argument that has a shape. Raises `NoSuchShape`."""
-        return {
-            name: math.prod(shape) for name, shape in argument_shapes(self.space.description, case).items()
-        }
+        """Raises `NoSuchShape`."""
+        return argument_elements(self.space.description, case)
+
+    def elements_if_any(self, case: Case) -> dict[str, int]:
+        """Empty where no tensors have these sizes."""
+        try:
+            return self.elements(case)
+        except NoSuchShape:
+            return {}
 
     def fit(
         self, case: Case, budget: Budget, keep: Collection[str] = (), space: Space | None = None

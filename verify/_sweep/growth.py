@@ -11,7 +11,6 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kverify._describe.shapes import NoSuchShape
 from kverify._names import LEADING
 from kverify._sweep.case import Case, Outcome
 from kverify._sweep.fitting import Attempt, Fitter, most_extents
@@ -244,17 +243,11 @@ class Growth:
         reached = max(known, last.case.size(dim))
         if reached > _WIDE * 3 // 4:
             return False
-        grown = self._elements(resized(last.case, dim, size))
-        smaller = self._elements(last.case)
+        grown = self.fitter.elements_if_any(resized(last.case, dim, size))
+        smaller = self.fitter.elements_if_any(last.case)
         limit = _CHEAP if drives else CAP.elements
         is_cheap = all(count <= max(limit, smaller.get(name, 0)) for name, count in grown.items())
         return is_cheap or (not drives and reached < _PAST_A_TILE)
-
-    def _elements(self, case: Case) -> dict[str, int]:
-        try:
-            return self.fitter.elements(case)
-        except NoSuchShape:
-            return {}
 
     def _grown(self, base: Case, dim: str, size: int) -> Attempt:
         """If it must, it takes a power of two, grows equal dims too, or shrinks the others."""

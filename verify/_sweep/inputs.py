@@ -69,6 +69,11 @@ def argument_shapes(description: Description, case: Case) -> dict[str, tuple[int
     }
 
 
+def argument_elements(description: Description, case: Case) -> dict[str, int]:
+    """Of each argument that has a shape. Raises `NoSuchShape`."""
+    return {name: math.prod(shape) for name, shape in argument_shapes(description, case).items()}
+
+
 def build_inputs(description: Description, case: Case, budget: Budget | None = None) -> Inputs:
     """Raises `OverBudget` if a module or a built argument takes more than `budget`."""
     builder = _Builder(description, case, budget)

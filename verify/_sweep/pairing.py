@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from kverify._describe.shapes import NoSuchShape
 from kverify._sweep.case import Case, Outcome
 from kverify._sweep.fitting import Attempt, Fitter, most_extents
 from kverify._sweep.profiles import CAP
@@ -91,7 +90,7 @@ class Pairing:
             spare = self._spare * (1 if is_extra else 2)
             if number and not moves_tiles and self._spent > spare and not self.space.profile.extremes:
                 return
-            self._spent += self._elements(case)
+            self._spent += sum(self.fitter.elements_if_any(case).values())
             if self._spent > _MOST_TO_PAIR:
                 return
             case = self.fitter.reseeded(case)
@@ -108,12 +107,6 @@ class Pairing:
             if not result.compared or extent is None or extent.count > 1:
                 return grown if result.outcome in (Outcome.COMPARED, Outcome.CRASHED) else None
         return None
-
-    def _elements(self, case: Case) -> int:
-        try:
-            return sum(self.fitter.elements(case).values())
-        except NoSuchShape:
-            return 0
 
 
 def _urgency(choice: Choice) -> int:

@@ -1,6 +1,5 @@
 """The order of a sweep: the covering set, aligned cases, variants, drawn cases, growth, then the examples."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,7 +16,6 @@ from kverify._sweep.covering import Covering
 from kverify._sweep.drawing import draw_cases
 from kverify._sweep.fitting import Fitter, Trials
 from kverify._sweep.growth import Growth, Starved
-from kverify._sweep.inputs import argument_shapes
 from kverify._sweep.profiles import Budget, OverBudget
 from kverify._sweep.refusals import Refusals
 from kverify._sweep.space import ALONE, Choice, Factor, Level, Space
@@ -125,7 +123,7 @@ class Sweep:
 
     def _attempt_example(self, case: Case) -> None:
         budget = _EXAMPLES_ON_CPU if self.device == "cpu" else None
-        elements = sum(map(math.prod, argument_shapes(self.space.description, case).values()))
+        elements = sum(self.fitter.elements(case).values())
         outcome = Outcome.OVERSIZED
         with suppress(OverBudget):
             if budget is None or elements <= budget.elements:

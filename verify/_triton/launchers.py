@@ -5,7 +5,7 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from kverify._context import setting
 from kverify._threads import one_thread
 from kverify._triton.binding import HOPPER, Call, bind
 from kverify._triton.driver import H200
@@ -43,14 +44,9 @@ class GridTooLarge(KernelFault):
     """A launch has more programs along an axis than a GPU allows, or more lanes than `limiting_lanes`."""
 
 
-@contextmanager
-def limiting_lanes(most: int) -> Iterator[None]:
+def limiting_lanes(most: int) -> AbstractContextManager[None]:
     """In the block, a launch whose programs' blocks have more elements in all raises `GridTooLarge`."""
-    token = _MOST_LANES.set(most)
-    try:
-        yield
-    finally:
-        _MOST_LANES.reset(token)
+    return setting(_MOST_LANES, most)
 
 
 def _require_affordable(lowered: Lowered, grid: Sequence[int]) -> None:
@@ -58,14 +54,9 @@ def _require_affordable(lowered: Lowered, grid: Sequence[int]) -> None:
         raise GridTooLarge(f"{lowered.name}: the grid {grid} costs too much")
 
 
-@contextmanager
-def measuring_extents() -> Iterator[None]:
+def measuring_extents() -> AbstractContextManager[None]:
     """In the block, `Launches.extents` is filled on a GPU too, for a second run of the front end."""
-    token = _MEASURES_ON_GPU.set(True)
-    try:
-        yield
-    finally:
-        _MEASURES_ON_GPU.reset(token)
+    return setting(_MEASURES_ON_GPU, True)
 
 
 @dataclass(frozen=True)

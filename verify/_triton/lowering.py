@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property
@@ -13,6 +13,7 @@ from typing import Any
 
 import triton
 
+from kverify._context import setting
 from kverify._triton.binaries import front_end
 from kverify._triton.binding import Call, backend_for, require_same_globals
 from kverify._triton.identity import digest_of
@@ -69,14 +70,9 @@ _histories: list[dict[int, _History]] = [{}]  # by function. Each `unstored` blo
 _REMEMBERED: ContextVar[dict[tuple[int, Any], _History] | None] = ContextVar("remembered", default=None)
 
 
-@contextmanager
-def remembering_launches() -> Iterator[None]:
+def remembering_launches() -> AbstractContextManager[None]:
     """In the block, a launch that a GPU would not compile again reuses its IR without a new fingerprint."""
-    token = _REMEMBERED.set(defaultdict(_History))
-    try:
-        yield
-    finally:
-        _REMEMBERED.reset(token)
+    return setting(_REMEMBERED, defaultdict(_History))
 
 
 def lower(call: Call) -> Lowered:
