@@ -13,6 +13,7 @@ from torch.utils import checkpoint
 
 from kverify._core.patching import patched
 from kverify._oracle.decompositions import scaled_mm
+from kverify._oracle.draws import IsRandom, supplying_draws
 from kverify._oracle.real_dtypes import NeedsRealDtypes, is_dtype_getter
 from kverify._oracle.supported_ops import KINDS, OpKind
 from kverify._torch.budget import Meter, MeterMode
@@ -69,10 +70,7 @@ class Float64Mode(MeterMode):
     ) -> Any:
         kwargs, traits = dict(kwargs or {}), traits_of(func)
         if traits.is_random:
-            raise OracleError(
-                f"the reference is random: it calls {func.overloadpacket}. Random ops are out of scope. "
-                "Pass the randomness in as an argument, or turn it off."
-            )
+            raise IsRandom(f"the reference is random: it calls {func.overloadpacket}.")
         if not self._widens:
             return self.apply(func, list(args), kwargs, None)
         asked = kwargs.get("dtype")
@@ -156,6 +154,7 @@ def in_float64(mode: Float64Mode) -> Iterator[None]:
             _RewriteMode(mode),
             mode.rewriting(),
             mode,
+            supplying_draws(),
         ):
             yield
     finally:
