@@ -1,5 +1,7 @@
 """One run finds each fault, and ends with the settings under which the check passes."""
 
+import time
+
 import pytest
 import torch
 import triton
@@ -54,6 +56,22 @@ def test_a_stride_fault_does_not_hide_the_others_and_the_pasted_settings_pass():
     again, _ = run(with_four_faults, scaled, args | {"doubles": [False]}, grad=False, **settings)
     assert again["status"] == "passed"
     assert "values of x: all but " in " ".join(again["declared"])
+
+
+def test_no_case_starts_past_the_time_limit_not_even_to_shrink_a_failure(monkeypatch):
+    clock, late = time.perf_counter, set()
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1000 * bool(late))
+
+    def kernel(x, n=0):
+        if late or (n == 0 and len(x) > 256):
+            late.add(len(x))
+        return 2 * x + (n == 1 or len(x) > 256)
+
+    result, _ = run(kernel, lambda x, n=0: 2 * x, {"x": "N", "n": [0, 1]}, grad=False)
+    assert len(titles(result)) == 2
+    assert len(late) == 1
+    assert [each["setting"] for each in result["exclusions"]] == ["args"]
+    assert "stopped at its limit" in result["notes"][-1]
 
 
 def test_a_later_failure_replays_under_the_check_as_written(project):

@@ -172,9 +172,20 @@ def test_what_qualifies_a_pass_is_printed_under_the_matrix_in_a_few_lines():
 
 def test_what_was_inferred_is_printed_for_every_check():
     notes = Inferred("args={'x': 'A'}", ("whether A is free",)).notes
-    results = [checked(f"a.py::k{i}", "float16", notes=[f"{x} {i}" for x in notes]) for i in range(9)]
+    lines = [[f"{x} {i}" for x in notes] for i in range(9)]
+    results = [checked(f"a.py::k{i}", "float16", notes=x, inferred=x) for i, x in enumerate(lines)]
 
     assert [render_text(RunResult(results)).count(note) for note in notes] == [9, 9]
+
+
+@pytest.mark.parametrize("grad", [False, "x", kv.Without("w")])
+def test_gradients_that_are_left_out_show_under_the_matrix_of_an_older_report_too(grad):
+    check = kv.check(torch.mul, lambda x, w: x * w, {"x": "2", "w": "2"}, grad=grad, values="normal")
+    (stored,) = check.run(profile="quick", dtype="fp32").to_dict()["checks"]
+    older = {key: value for key, value in stored.items() if key != "gradients_left_out"}
+
+    (line,) = stored["gradients_left_out"]
+    assert all(line in render_text(RunResult([CheckResult.from_json(x)])) for x in (stored, older))
 
 
 def failing(dtype, words="dim.N=3,seed=1", device=None, **fields):

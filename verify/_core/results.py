@@ -14,6 +14,7 @@ Status = Literal["passed", "failed", "xfailed", "skipped", "error"]
 Shard = tuple[int, int]  # I of N, from 1
 CheckKey = tuple[str, str]  # a check's name and dtype
 _SKIPPED = "skipped: "
+_OLD_GRADIENTS = ("gradients: not ", "gradients: only ")  # in reports from before `gradients_left_out`
 RELATIVE_FLOOR = 0.01  # of a tensor's rms value: the least that a relative error is divided by
 ULP_EDGES = tuple(2.0**power for power in range(-1, 11))  # each ends a bin, and one more bin takes the rest
 HEAT_EDGES = (0.25, 1, 4, 16, 64, 256)  # in tolerances, likewise. One more bin is for NaN and infinity.
@@ -119,7 +120,9 @@ class CheckResult:
     not_compared: Mapping[str, int] = field(default_factory=dict)  # cases, by the reason
     remembered: int = 0
     declared: Sequence[str] = ()  # what restricts the sweep or loosens the tolerance
+    gradients_left_out: Sequence[str] = ()  # those of `declared` that say so
     notes: Sequence[str] = ()
+    inferred: Sequence[str] = ()  # those of `notes` that come from `like=`
     limits: Sequence[Limit] = ()
     exclusions: Sequence[Exclusion] = ()
     passes_without: bool = False  # whether a whole sweep passed under those
@@ -182,7 +185,12 @@ class CheckResult:
                 failure = with_path(".failure", partial(from_plain, _StoredFailure), data["failure"])
                 problems = failure.findings or [Problem("failure", None, failure.message)]
             data = data | {"problems": to_plain(problems)}
-        return from_plain(cls, data)
+        result = from_plain(cls, data)
+        if "gradients_left_out" in data:
+            return result
+        return replace(
+            result, gradients_left_out=[x for x in result.declared if x.startswith(_OLD_GRADIENTS)]
+        )
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from kverify._describe.arguments import OneOf
 from kverify._describe.description import Description
 from kverify._describe.domains import Domain, read_domain
 from kverify._describe.pair import Pair
-from kverify._describe.settings import ALL_TENSORS, Names
+from kverify._describe.settings import Names
 from kverify._describe.specs import Dim, KnownFault, Without
-from kverify._engine.hints import TILE, Passes, reseeded
+from kverify._engine.hints import TILE, Passes, passing_precisions, reseeded
 from kverify._engine.known_faults import Failure
 from kverify._inputs.case import Case
 from kverify._inputs.layouts import CONTIGUOUS, FAMILIES
@@ -79,16 +79,10 @@ def _inplace(description: Description, tensor: str) -> Narrowing:
 def _precision(
     description: Description, failure: Failure, passes_under: Callable[[Pair], bool | None]
 ) -> Narrowing | None:
-    launches, settings = failure.verdict.launches, description.settings
-    candidates = []
-    if launches is not None and launches.tf32 and not settings.tf32:
-        candidates.append(_setting("tf32", lambda _: True, Exclusion("tf32", None, "is", ["True"])))
-    if settings.precision_of(failure.finding.tensor or "") == "fused":
-        eager = Exclusion("precision", None, "is", [repr("eager")])
-        candidates.append(_setting("precision", lambda _: {ALL_TENSORS: "eager"}, eager))
-    is_value = failure.finding.kind == "values"
-    return next(
-        (each for each in candidates if is_value and passes_under(each.apply(description).pair)), None
+    if (looser := next(passing_precisions(description.pair, failure, passes_under), None)) is None:
+        return None
+    return _setting(
+        looser.setting, lambda _: looser.value, Exclusion(looser.setting, None, "is", [looser.source])
     )
 
 

@@ -1,7 +1,8 @@
 """Finds what would mend a failing case: the single changes under which it passes, and the lines to blame."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from kverify._core.names import LEADING
 from kverify._describe.pair import Pair
@@ -30,6 +31,22 @@ _PLAIN_MODES = {
     "after": "that call does not come first. An autotuner's `key` may lack what its pruning depends on",
     "config": "the first autotune config is used",
 }
+
+
+@dataclass(frozen=True)
+class LooserPrecision:
+    """A setting that declares a looser precision."""
+
+    setting: str
+    value: Any  # as `Settings` holds it
+    source: str  # as the user writes it
+    reason: str
+
+
+_TF32 = LooserPrecision(
+    "tf32", True, "True", ". An fp32 tl.dot is tf32 unless it is given input_precision='ieee'"
+)
+_EAGER = LooserPrecision("precision", {ALL_TENSORS: "eager"}, "'eager'", ": the kernel rounds on the way")
 
 
 def reseeded(case: Case) -> Case:
@@ -75,17 +92,26 @@ def size_hints(space: Space, case: Case, passes: Passes) -> list[str]:
     return alone or (hint(ragged) if len(ragged) > 1 else [])
 
 
-def precision_hints(pair: Pair, failure: Failure, passes: Callable[[Pair], bool | None]) -> Iterator[str]:
+def passing_precisions(
+    pair: Pair, failure: Failure, passes: Callable[[Pair], bool | None]
+) -> Iterator[LooserPrecision]:
     """The declarations under which the same values would pass."""
     settings, finding, launches = pair.settings, failure.finding, failure.verdict.launches
     if finding.kind != "values":
         return
-    used_tf32 = launches is not None and launches.tf32
-    if used_tf32 and not settings.tf32 and passes(replace(pair, settings=replace(settings, tf32=True))):
-        yield "tf32=True is declared. An fp32 tl.dot is tf32 unless it is given input_precision='ieee'"
-    eager = replace(settings, precision={ALL_TENSORS: "eager"})
-    if settings.precision_of(finding.tensor or "") == "fused" and passes(replace(pair, settings=eager)):
-        yield "precision='eager' is declared: the kernel rounds on the way"
+    may_help = (
+        (_TF32, launches is not None and launches.tf32 and not settings.tf32),
+        (_EAGER, settings.precision_of(finding.tensor or "") == "fused"),
+    )
+    for looser, applies in may_help:
+        if applies and passes(replace(pair, settings=replace(settings, **{looser.setting: looser.value}))):
+            yield looser
+
+
+def precision_hints(pair: Pair, failure: Failure, passes: Callable[[Pair], bool | None]) -> Iterator[str]:
+    """The same in words."""
+    for looser in passing_precisions(pair, failure, passes):
+        yield f"{looser.setting}={looser.source} is declared{looser.reason}"
 
 
 def _roundness(space: Space, case: Case, dims: Sequence[str], passes: Passes) -> str | None:

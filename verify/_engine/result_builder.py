@@ -13,6 +13,7 @@ import torch
 from kverify._core.findings import Finding, FindingKind
 from kverify._core.names import CUSTOM_JUDGE, LEADING, PRECISIONS, UPSTREAM, covers
 from kverify._core.results import CheckResult, Metrics, Problem, Status, TensorResult, paragraph, severity
+from kverify._describe.declarations import of_settings
 from kverify._describe.pair import Pair
 from kverify._engine.known_faults import Failure, KnownFaults, match_known_fault
 from kverify._engine.messages import describe_case, describe_options, describe_values
@@ -152,6 +153,8 @@ class ResultBuilder:
             self.blank,
             status=status,
             declared=[*self.blank.declared, *waived],
+            gradients_left_out=[*self._declared_by_grad(), *waived],
+            inferred=inferred,
             cases=tally.compared,
             tensors=[self._row(name) for name, each in tally.verdicts.items() if each],
             problems=[*problems, error] if error else problems,
@@ -168,6 +171,12 @@ class ResultBuilder:
             pictures=self.pictures.drawn(),
             seconds=round(time.perf_counter() - self.started, 2),
         )
+
+    def _declared_by_grad(self) -> list[str]:
+        """The declarations that are due to the setting `grad`."""
+        settings = self.pair.settings
+        own = set(of_settings(settings)) - set(of_settings(replace(settings, grad=True)))
+        return [line for line in self.blank.declared if line in own]
 
     def _row(self, name: str) -> TensorResult:
         cases, verdicts = self.tally.cases[name], self.tally.verdicts[name]

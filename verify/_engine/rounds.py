@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
+from kverify._core.heartbeat import Heartbeat, Listener
 from kverify._core.results import CheckResult, Exclusion, Problem, TensorResult, severity
 from kverify._describe.description import Description
 from kverify._engine.exclusions import Narrowing
@@ -18,31 +20,67 @@ class Round:
     result: CheckResult
     narrowings: Sequence[Narrowing] = ()  # none if the failure that ended it has none
     is_complete: bool = False  # whether it ran all its cases
+    is_late: bool = False  # whether the deadline ended its sweep or its triage
 
 
-# Sweeps a description until a deadline, given the result so far.
-Sweeper = Callable[[Description, float, CheckResult], Round]
+class RoundRunner(Protocol):
+    """Runs one round of one description."""
+
+    def first_round(self) -> Round: ...
+
+    def later_round(self, earlier: Sequence[Problem], deadline: float) -> Round: ...
+
+    def found(self) -> CheckResult | None: ...
 
 
-def go_on(first: Round, description: Description, sweep: Sweeper, seconds: float) -> CheckResult:
-    """The result of `first`, with what further rounds find within `seconds`. They never change its status."""
-    result, last, deadline = first.result, first, time.perf_counter() + seconds
-    written: list[Exclusion] = []
-    for _ in range(_MOST_ROUNDS):
-        new = [each for each in last.narrowings if not all(x in written for x in each.written)]
-        written += [exclusion for each in new for exclusion in each.written]
-        result = replace(result, exclusions=list(written))
-        if not new or time.perf_counter() > deadline:
-            break
-        for each in new:
-            description = each.apply(description)
-        last = sweep(description, deadline, result)
-        result = merged(result, last.result)
-        if last.result.status in ("passed", "xfailed") and last.is_complete:
-            return replace(result, passes_without=True)
-    if new or (last is not first and not last.is_complete and not last.result.problems):
-        return replace(result, notes=[*result.notes, "the search for more faults was stopped at its limit"])
-    return result
+class Rounds:
+    """The rounds of one check in one dtype. `start` makes the runner of each, given its listener."""
+
+    def __init__(
+        self, start: Callable[[Description, Listener | None], RoundRunner], listener: Listener | None
+    ) -> None:
+        self._start, self._listener = start, listener
+        self._runner: RoundRunner | None = None
+        self._earlier: CheckResult | None = None  # the result of the rounds before that runner's
+        self._own: CheckResult | None = None  # what that runner had found, when last asked
+        self._found: CheckResult | None = None  # both together
+
+    def run(self, description: Description, seconds: float) -> CheckResult:
+        """The first round's result, with what later ones find within `seconds`. They keep its status."""
+        self._runner = self._start(description, self._listener)
+        last = self._runner.first_round()
+        result, deadline = last.result, time.perf_counter() + seconds
+        written: list[Exclusion] = []
+        for _ in range(_MOST_ROUNDS):
+            new = [each for each in last.narrowings if not all(x in written for x in each.written)]
+            written += [exclusion for each in new for exclusion in each.written]
+            result = replace(result, exclusions=list(written))
+            if not new or time.perf_counter() > deadline:
+                break
+            for each in new:
+                description = each.apply(description)
+            self._runner = self._start(description, self._pass_on if self._listener else None)
+            self._earlier, self._own, self._found = result, None, result
+            last = self._runner.later_round(result.problems, deadline)
+            result = merged(result, last.result)
+            if last.result.status in ("passed", "xfailed") and last.is_complete:
+                return replace(result, passes_without=True)
+        if new or last.is_late:
+            return replace(
+                result, notes=[*result.notes, "the search for more faults was stopped at its limit"]
+            )
+        return result
+
+    def found(self) -> CheckResult | None:
+        """The failures of all rounds so far: the result if the check is stopped."""
+        own = self._runner.found() if self._runner else None
+        if own is not None and own is not self._own:
+            self._own, self._found = own, merged(self._earlier, own) if self._earlier else own
+        return self._found
+
+    def _pass_on(self, heartbeat: Heartbeat) -> None:
+        if self._listener is not None:
+            self._listener(replace(heartbeat, found=self.found()))
 
 
 def merged(earlier: CheckResult, later: CheckResult) -> CheckResult:

@@ -2,19 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from kverify._core.heartbeat import Heartbeat, Listener
 from kverify._core.locations import Origin
-from kverify._core.names import LEADING, SAVED
+from kverify._core.names import SAVED
 from kverify._core.plan import RunOptions
 from kverify._core.results import CheckResult, Problem, replay_command, skipped_result
 from kverify._describe.description import Description
-from kverify._describe.domains import read_leading
-from kverify._describe.inferred import EXAMPLE
 from kverify._describe.size_limits import validate_case_sizes
 from kverify._engine.dry_process import DryProcess
 from kverify._engine.known_faults import Failure
@@ -23,9 +22,9 @@ from kverify._engine.messages import describe_case, describe_unbuilt, error_prob
 from kverify._engine.prepared_case import CaseHook, CaseVerdict, PreparedCase, probe_case, run_case
 from kverify._engine.reference_refusals import ReferenceRefusals
 from kverify._engine.result_builder import ResultBuilder
-from kverify._engine.rounds import Round, go_on, merged
+from kverify._engine.rounds import Round, Rounds
 from kverify._engine.too_weak import weakness
-from kverify._engine.triage import FailureTriage
+from kverify._engine.triage import Deadline, FailureTriage
 from kverify._execute.dry import DryResult
 from kverify._execute.recompiles import CompileBudget, NotCompiled, limiting_compiles, releasing_recompiles
 from kverify._inputs.build import build_inputs
@@ -46,7 +45,6 @@ from kverify._triton import remembering_launches
 from kverify.errors import DescriptionError, KverifyError, UnsupportedError, UsageError
 
 _COMPILING = 120.0  # seconds in `torch.compile`, after which a case past its limit of recompiles is skipped
-_LIKE_THE_EXAMPLES = Budget(2**16)  # up to which every profile runs the sizes of `like`
 _CHANCES = 8  # cases in which a known fault must have failed to show, if the profile covers no pairs
 
 
@@ -78,23 +76,24 @@ class Definition:
             return replace(blank, problems=[error_problem(blank.title, description)])
         if description.settings.skip is not None and case is None:
             return skipped_result(name, dtype, description.settings.skip)
-        runner = None
+
+        def start(described: Description, told: Listener | None) -> Runner:
+            return Runner(name, described, getattr(torch, dtype), options, told, hook)
+
+        running: Runner | Rounds | None = None
         try:
-            runner = Runner(name, description, getattr(torch, dtype), options, listener, hook)
-            if case is not None:
-                return runner.replay(case)
-            if hook is not PreparedCase.compare:  # it is to see the check's own sweep alone
-                return runner.run()
-            return go_on(
-                runner.first_round(), description, runner.later_round, runner.space.profile.after_failure
-            )
+            if case is None and hook is PreparedCase.compare:  # another is to see the check's own sweep alone
+                running = Rounds(start, listener)
+                return running.run(description, PROFILES[options.profile].after_failure)
+            running = start(description, listener)
+            return running.run() if case is None else running.replay(case)
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
-            result = (runner.found() if runner else None) or blank
+            result = (running.found() if running else None) or blank
             return replace(result, problems=[*result.problems, error_problem(blank.title, error)])
         except KeyboardInterrupt as stop:
-            if listener is None and runner and (found := runner.found()):  # else the listener has it
+            if listener is None and running and (found := running.found()):  # else the listener has it
                 stop.add_note(found.message)
             raise
 
@@ -127,9 +126,9 @@ class Runner:
         self.tuned = Tunings()
         self._listener, self._hook = listener, hook
         self._builder = ResultBuilder(name, dtype, description.pair, self.device, description.declarations())
-        self._triage = FailureTriage(
-            self.space, self._builder, options.device, lambda case: self._before(case, is_shrinking=True)
-        )
+        self._deadline = Deadline()
+        announce = partial(self._before, is_shrinking=True)
+        self._triage = FailureTriage(self.space, self._builder, options.device, announce, self._deadline)
         self._database = FailureDatabase(f"{name}[{dtype}]") if options.remember else None
         self._current: Inputs | None = None  # those of the case that is running, for an error's message
         self._found: CheckResult | None = None
@@ -137,41 +136,44 @@ class Runner:
         self._dry = DryProcess(description)
         self._refusals = ReferenceRefusals(self.space, self.device)
         self._smallest: list[Failure] = []  # those that match no known fault
-        self._is_complete, self._deadline = False, math.inf
-        self._earlier: CheckResult | None = None  # the result of the rounds before this one
-        self._later: Runner | None = None
+        self._is_complete = False
+
+    @releasing_recompiles()
+    def run(self) -> CheckResult:
+        """Sweep the check, and shrink and explain each failure."""
+        return self._sweep(recalls=True)
 
     @releasing_recompiles()
     def first_round(self) -> Round:
         """Like `run`, with the changes that avoid its failures."""
-        result = self.run()
-        earlier = self._earlier.problems if self._earlier else ()
+        return self._round(self.run(), ())
+
+    @releasing_recompiles()
+    def later_round(self, earlier: Sequence[Problem], deadline: float) -> Round:
+        """The same after `earlier` failures. No case starts past `deadline`, not even one of the triage."""
+        self._deadline.time = deadline
+        return self._round(self._sweep(recalls=False), earlier)  # a narrower space would drop stored cases
+
+    def _round(self, result: CheckResult, earlier: Sequence[Problem]) -> Round:
         found = [self._triage.narrowing(failure, earlier) for failure in self._smallest]
+        if self._deadline.was_met:  # so a milder change may not have been tried
+            return Round(result, is_complete=self._is_complete, is_late=True)
         if any(
             x is None and failure.finding.ends_sweep for x, failure in zip(found, self._smallest, strict=True)
         ):
             return Round(result)
         return Round(result, [each for each in found if each], self._is_complete)
 
-    def later_round(self, description: Description, deadline: float, earlier: CheckResult) -> Round:
-        """The round of a narrower description. `found` then includes what `earlier` holds."""
-        later = self._later = Runner(self.name, description, self.dtype, self.options, self._listener)
-        later._deadline, later._earlier, later._found = deadline, earlier, earlier
-        return later.first_round()
-
-    @releasing_recompiles()
-    def run(self) -> CheckResult:
-        """Sweep the check, and shrink and explain each failure."""
+    def _sweep(self, recalls: bool) -> CheckResult:
         builder, profile = self._builder, self.space.profile
         sweep = Sweep(self.space, self, self.dtype, self.options.seed, self.device, self._call_dry)
         seconds = math.inf if profile.extremes else _COMPILING
         compiles = CompileBudget(seconds, lambda: builder.tally.compared < profile.min_compared)
         error, weaknesses, notes = None, [], []
         try:
-            self._run_remembered()
+            if recalls:
+                self._run_remembered()
             with limiting_compiles(compiles), remembering_launches(), self._dry:
-                if (own := self._like_the_examples(sweep.fitter.template)) is not None:
-                    sweep.fitter.attempt(own, _LIKE_THE_EXAMPLES)
                 sweep.run()
                 self._raise_unexplained()
             known_wrong = {fault.tensor for fault in builder.known.seen}
@@ -216,13 +218,12 @@ class Runner:
         )
 
     def _call_dry(self, case: Case, most_steps: float) -> DryResult:
+        self._end_if_late()
         self._before(case)
         return self._dry.run(case, most_steps)
 
     def attempt(self, case: Case, budget: Budget | None) -> Attempt:
         """Run and judge one case of the sweep, and add it to the result."""
-        if time.perf_counter() > self._deadline:
-            raise _SweepEnded
         try:
             attempt = self._attempt(case, budget)
         except KverifyError as error:
@@ -259,25 +260,27 @@ class Runner:
 
     def found(self) -> CheckResult | None:
         """The failures so far, unshrunk: the result if the check is stopped. New ones are stored at once."""
-        if self._later is not None:
-            return self._later.found()
         failures = self._builder.new_failures
         if len(failures) > self._stored:
             self._stored = len(failures)
             for failure in failures:
                 self._remember(failure)
             notes = ["it was stopped before it could finish"]
-            found = self._builder.result(self._triage.unshrunk, notes=notes)
-            self._found = merged(self._earlier, found) if self._earlier else found
+            self._found = self._builder.result(self._triage.unshrunk, notes=notes)
         return self._found
 
     def _starting(self, case: Case) -> Case:
         """The case as it will run: a write to an expanded tensor has no meaning, so those are made dense."""
+        self._end_if_late()
         self._current, written = None, self._builder.overwritten()
         layouts = {name: x for name, x in case.layouts.items() if x != EXPANDED or name not in written}
         case = replace(case, layouts=layouts)
         self._before(case)
         return case
+
+    def _end_if_late(self) -> None:
+        if self._deadline.has_passed():
+            raise _SweepEnded
 
     def _before(self, case: Case, is_shrinking: bool = False) -> None:
         """Store what has failed so far, and send a heartbeat, since any case may end the process."""
@@ -307,25 +310,11 @@ class Runner:
             self._smallest.append(smallest)
         if smallest is not first:
             self._builder.add_shrunk(smallest)
-        return self._triage.problem(smallest, "smallest case", first)
+        return self._triage.problem(smallest, "case" if self._deadline.was_met else "smallest case", first)
 
     def _remember(self, failure: Failure) -> None:
         if self._database and failure.known is None:
             self._database.remember(failure.inputs.case)
-
-    def _like_the_examples(self, template: Callable[[], Case]) -> Case | None:
-        """The case at the sizes of `like`, if the check has those and its `dims` admit them."""
-        description = self.description
-        if description.pair.inferred is None or EXAMPLE not in description.settings.examples:
-            return None
-        sizes = dict(description.settings.examples[EXAMPLE].dims)
-        leading = read_leading(sizes.pop(LEADING))[0] if LEADING in sizes else ()
-        if any(size not in description.domains[dim] for dim, size in sizes.items()):
-            return None
-        if description.leading and leading not in description.leading:
-            return None
-        blank = template()
-        return replace(self.space.plain(replace(blank, sizes=sizes, leading=leading)), seed=blank.seed)
 
     def _raise_unexplained(self) -> None:
         """Raise an error of the reference that has turned out to be no refusal."""
@@ -341,7 +330,7 @@ class Runner:
 
     def _run_remembered(self) -> None:
         """Run the failures of earlier runs. One that now passes is forgotten, and not counted."""
-        if self._database is None or self._earlier is not None:  # a narrower space would drop them
+        if self._database is None:
             return
         for case in self._database.recall(self.space):
             self._builder.remembered += 1

@@ -3,6 +3,8 @@
 None of these runs counts toward the check's result.
 """
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -40,6 +42,18 @@ _CALLS = 4  # of the kernel in a case, at a generous guess: the real one, and th
 _DRIFTS = "a case that passed at first now fails, so the result depends on the calls before it, or on chance"
 
 
+class Deadline:
+    """A time of `time.perf_counter` after which no case starts."""
+
+    def __init__(self) -> None:
+        self.time = math.inf
+        self.was_met = False  # whether it has kept anything from running
+
+    def has_passed(self) -> bool:
+        self.was_met = self.was_met or time.perf_counter() > self.time
+        return self.was_met
+
+
 class _Allowance:
     """The elements left for large reruns, which could otherwise take minutes. Small cases are free."""
 
@@ -59,6 +73,31 @@ class _Allowance:
         return True
 
 
+class _Changes:
+    """Tries changes to one failing case within an allowance, and records what came of them."""
+
+    def __init__(self, space: Space, case: Case, is_gone: Callable[..., bool | None]) -> None:
+        self.case, self.allowance, self._is_gone = case, _Allowance(space), is_gone
+        self.still_failed = False  # whether the failure showed in some other case
+        self.left_any_out = False  # whether the allowance refused one
+
+    def passes(self, other: Case, pair: Pair | None = None) -> bool | None:
+        if not self.allowance.take(other):
+            self.left_any_out = True
+            return None
+        return self._noted(other, self._is_gone(other, pair))
+
+    def passes_under(self, pair: Pair) -> bool | None:
+        return self.passes(self.case, pair)
+
+    def passes_enlarged(self, other: Case) -> bool | None:
+        return self._noted(other, self._is_gone(other, budget=ENLARGED))
+
+    def _noted(self, other: Case, passed: bool | None) -> bool | None:
+        self.still_failed |= passed is False and other != self.case
+        return passed
+
+
 class FailureTriage:
     """Shrinks and explains the failures of one check.
 
@@ -66,15 +105,23 @@ class FailureTriage:
     """
 
     def __init__(
-        self, space: Space, builder: ResultBuilder, device: str | None, announce: Callable[[Case], None]
+        self,
+        space: Space,
+        builder: ResultBuilder,
+        device: str | None,
+        announce: Callable[[Case], None],
+        deadline: Deadline,
     ) -> None:
         self.space, self.builder, self.device, self.announce = space, builder, device, announce
-        self._passed: dict[tuple[object, str], bool | None] = {}  # by a failure's key, and another case
+        self.deadline = deadline
+        self._passed: dict[tuple[object, ...], bool | None] = {}  # by failure, other case and precision
 
     def rerun(
         self, case: Case, pair: Pair | None = None, budget: Budget | None = None
     ) -> tuple[Inputs, CaseVerdict] | None:
         """Run a case without counting it or testing for `fused`. None if it cannot be carried out."""
+        if self.deadline.has_passed():
+            return None
         self.announce(case)
         pair, not_fused = pair or self.builder.pair, self.builder.tally.verdicts
         try:
@@ -98,27 +145,31 @@ class FailureTriage:
 
     def problem(self, failure: Failure, label: str, first: Failure | None = None) -> Problem:
         """The failure's message, with hints and patterns. `first` is the failure that it was shrunk from."""
-        finding, case, allowance = failure.finding, failure.inputs.case, _Allowance(self.space)
-
-        def passes(other: Case = case, pair: Pair | None = None) -> bool | None:
-            return self._passes(failure, other, pair) if allowance.take(other) else None
-
-        hints: list[str] = []
-        if not finding.is_stateful:
-            hints += precision_hints(self.builder.pair, failure, lambda pair: passes(pair=pair))
-            hints += simplification_hints(self.space, case, passes)
-            # Where another change is enough, a round size that also passes is mostly due to strides.
-            if not hints and not case.example:
-                hints = size_hints(self.space, case, partial(self._passes, failure, budget=ENLARGED))
-        diagnosis = self._diagnosis(first, failure, allowance)
+        changes = self._changes(failure)
+        hints, diagnosis = self._hints(failure, changes), self._diagnosis(first, failure, changes.allowance)
+        if not self.deadline.has_passed():
+            failure = blamed(failure)
+        replay = self._replay(failure.inputs.case)
         return messages.problem(
-            self.builder.title,
-            self.builder.remarked(blamed(failure)),
-            label,
-            hints,
-            self._replay(case),
-            diagnosis,
+            self.builder.title, self.builder.remarked(failure), label, hints, replay, diagnosis
         )
+
+    def _changes(self, failure: Failure) -> _Changes:
+        return _Changes(self.space, failure.inputs.case, partial(self._passes, failure))
+
+    def _hints(self, failure: Failure, changes: _Changes) -> list[str] | None:
+        """The changes under which a failure passes. None if too few were tried to say that there is none."""
+        finding, case = failure.finding, failure.inputs.case
+        if finding.is_stateful:
+            return None
+        hints = list(precision_hints(self.builder.pair, failure, changes.passes_under))
+        hints += simplification_hints(self.space, case, changes.passes)
+        # Where another change is enough, a round size that also passes is mostly due to strides.
+        if not hints and not case.example:
+            hints = size_hints(self.space, case, changes.passes_enlarged)
+        is_thorough = changes.still_failed and not (changes.left_any_out or self.deadline.was_met)
+        could_be_mended = finding.kind not in ("overwritten", "gradient")
+        return hints if hints or (is_thorough and could_be_mended) else None
 
     def narrowing(self, failure: Failure, earlier: Sequence[Problem]) -> Narrowing | None:
         """The change to the check that avoids a shrunk failure, if there is one.
@@ -127,20 +178,17 @@ class FailureTriage:
         """
         if failure.finding.cause == "rounding" and failure.finding.tensor in badly_rounded(earlier):
             return plain_values(self.space, failure) or whole_tensor(self.space.description, failure)
-        case, allowance = failure.inputs.case, _Allowance(self.space)
-
-        def passes(other: Case = case, pair: Pair | None = None) -> bool | None:
-            return self._passes(failure, other, pair) if allowance.take(other) else None
+        changes = self._changes(failure)
 
         def gives_way(other: Case) -> bool | None:
             """Whether the failure is gone, even if another, or a refusal, has taken its place."""
-            if (passed := passes(other)) is not None or not allowance.take(other):
+            if (passed := changes.passes(other)) is not None or not changes.allowance.take(other):
                 return passed
             tried = self.rerun(other)
             return True if tried and (tried[1].findings or tried[1].outcome is Outcome.REFUSED) else None
 
         narrowings = (
-            narrowing_for(self.space, failure, x, partial(passes, case)) for x in (passes, gives_way)
+            narrowing_for(self.space, failure, x, changes.passes_under) for x in (changes.passes, gives_way)
         )
         return next(filter(None, narrowings), None) or whole_tensor(self.space.description, failure)
 
@@ -168,10 +216,11 @@ class FailureTriage:
         self, failure: Failure, case: Case, pair: Pair | None = None, budget: Budget | None = None
     ) -> bool | None:
         """Whether the failure is gone. None if that proves nothing, as when another has taken its place."""
-        if pair is not None or budget is not None:
+        if budget is not None:
             return self._is_gone(failure, case, pair, budget)
-        if (key := (failure.known or failure.finding.key, encode(case))) not in self._passed:
-            self._passed[key] = self._is_gone(failure, case, None, None)
+        precision = pair and (pair.settings.tf32, *pair.settings.precision.items())  # all that may differ
+        if (key := (failure.known or failure.finding.key, encode(case), precision)) not in self._passed:
+            self._passed[key] = self._is_gone(failure, case, pair, None)
         return self._passed[key]
 
     def _is_gone(self, failure: Failure, case: Case, pair: Pair | None, budget: Budget | None) -> bool | None:

@@ -33,7 +33,6 @@ _Row = tuple[str, list[str], str]  # a label, the cells and their style
 _UNWRAPPED = 10_000  # columns: the tables fit themselves to the width, and a command must stay in one piece
 _LINES = 8  # of notes under a check whose tensors are limited too
 _REMARKS = 4  # of each kind, under the matrix
-_INFERRED = ("inferred: ", "could not tell ")  # how the notes of `like=` start
 _PIPE_WIDTH = 120
 _MATRIX_LEGEND = """\
 norm-rel: |error| / |exact|. ulps: the error in steps of the dtype. used: the
@@ -106,14 +105,18 @@ def _overview(checks: Sequence[Sequence[CheckResult]], width: int) -> Iterator[T
     yield Text()
     results = [result for check in checks for result in check]
     yield from _remarks("skipped", results, lambda r: [r.skip_reason] if r.status == "skipped" else [])
-    loosening = (*LOOSER, "gradients: not ", "gradients: only ")
-    yield from _remarks("declared", results, lambda r: [x for x in r.declared if x.startswith(loosening)])
+    yield from _remarks("declared", results, _weakening)
     yield from _remarks("note", results, lambda r: r.notes[1:] if r.status == "skipped" else r.notes)
     yield from _remarks("limit", results, formatting.limits_in)
     if any(result.tensors for result in results):
         yield Text(f"{_MATRIX_LEGEND}\nA run with -v prints {_left_out(checks)}.\n", "dim")
     else:
         yield Text()
+
+
+def _weakening(result: CheckResult) -> list[str]:
+    """The declarations that loosen the tolerance or leave out gradients."""
+    return [x for x in result.declared if x.startswith(LOOSER) or x in result.gradients_left_out]
 
 
 def _remarks(
@@ -126,7 +129,7 @@ def _remarks(
     for result in results:
         for line in lines_of(result):
             holders.setdefault(line, {})[names[result.name]] = None
-            if formatting.needs_attention(result.status) or line.startswith(_INFERRED):
+            if formatting.needs_attention(result.status) or line in result.inferred:
                 needed.add(line)
     ranked = sorted(holders, key=lambda line: line not in needed)
     lines = [f"{first_few(list(holders[line]), 4)}: {line}" for line in ranked]

@@ -9,7 +9,9 @@ import torch
 
 from kverify._core.names import LEADING
 from kverify._describe.domains import read_leading
+from kverify._describe.inferred import EXAMPLE
 from kverify._describe.settings import read_dtypes
+from kverify._describe.specs import Example
 from kverify._inputs.case import Case, Outcome
 from kverify._sweep.aligned import aligned_cases, strided_cases
 from kverify._sweep.budgeting import CaseRunner, Fitter
@@ -25,6 +27,7 @@ from kverify._torch.budget import Budget, OverBudget
 from kverify._triton import measuring_extents
 
 _EXAMPLES_ON_CPU = Budget(2**20)
+_LIKE_THE_EXAMPLES = Budget(2**16)  # up to which every profile runs the sizes of `like`
 
 
 class Sweep:
@@ -44,6 +47,7 @@ class Sweep:
 
     def run(self) -> None:
         fitter, profile, blank = self.fitter, self.space.profile, Case(self.dtype, {})
+        self._attempt_like()
         with measuring_extents():
             self._cover()
             has_base_cases = self._cover_accepted()
@@ -59,6 +63,20 @@ class Sweep:
         if profile.extremes and not self.limits.reached:
             for case in examples:
                 self._attempt_example(case)
+
+    def _attempt_like(self) -> None:
+        """Run a plain case at the sizes of `like`, if the check has those and its `dims` admit them."""
+        description = self.space.description
+        if description.pair.inferred is None or EXAMPLE not in description.settings.examples:
+            return
+        sizes, leading = _sizes_of(description.settings.examples[EXAMPLE])
+        if any(size not in description.domains[dim] for dim, size in sizes.items()):
+            return
+        if description.leading and leading not in description.leading:
+            return
+        blank = self.fitter.template()
+        plain = self.space.plain(replace(blank, sizes=sizes, leading=leading))
+        self.fitter.attempt(replace(plain, seed=blank.seed), _LIKE_THE_EXAMPLES)
 
     def _judge_new_code(self) -> None:
         for (is_short, line), case in self.limits.new_code:
@@ -133,8 +151,7 @@ class Sweep:
         for title, example in description.settings.examples.items():
             if example.dtypes is not None and self.dtype not in read_dtypes(example.dtypes):
                 continue
-            sizes = {name: size for name, size in example.dims.items() if name != LEADING}
-            leading = read_leading(example.dims[LEADING])[0] if LEADING in example.dims else ()
+            sizes, leading = _sizes_of(example)
             case = replace(self.fitter.template(), sizes=sizes, leading=leading, example=title)
             if any(
                 sizes[dim] not in description.domains[dim]
@@ -178,3 +195,9 @@ class Sweep:
             return str(level)
         argument = self.space.description.arguments[factor.name]
         return ("a tensor", "None")[level] if argument.is_tensor else repr(argument.option(level))
+
+
+def _sizes_of(example: Example) -> tuple[dict[str, int], tuple[int, ...]]:
+    """An example's sizes by dim, and its leading dims."""
+    sizes = {name: size for name, size in example.dims.items() if name != LEADING}
+    return sizes, read_leading(example.dims[LEADING])[0] if LEADING in example.dims else ()
