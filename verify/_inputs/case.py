@@ -41,6 +41,7 @@ class Case:
     interleaved: bool = False  # whether a call on other tensors comes between forward and backward
     after: "Case | None" = None  # a call at other sizes that comes first, and fills the autotuners' caches
     dry: bool = False  # whether it only looks for the kernel's limits, on tensors that have no memory
+    draws: int = 0  # the calls of a random kernel that are compared, if that is more than one
     example: str = ""
     seed: int = 0
 
@@ -83,6 +84,7 @@ def encode(case: Case) -> str:
         "earlier_calls": case.earlier_calls,
         "interleaved": int(case.interleaved),
         "dry": int(case.dry),
+        "draws": case.draws,
         "example": _escape(case.example),
     }
     words = [_VERSION, dtype_name(case.dtype)]
@@ -138,7 +140,7 @@ def _read_field(fields: dict[str, Any], key: str, value: str) -> None:
             fields[_MAPS[prefix]][unquote(name)] = value
         case ["dim" | "option" as prefix, name]:
             fields[_MAPS[prefix]][unquote(name)] = _count(value)
-        case ["seed" | "config" | "earlier_calls"]:
+        case ["seed" | "config" | "earlier_calls" | "draws"]:
             fields[key] = _count(value)
         case ["no_grad" | "first_call" | "compiled" | "interleaved" | "dry"]:
             fields[key] = bool(_count(value))

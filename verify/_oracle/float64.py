@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from kverify._core.patching import patched
-from kverify._oracle.decompositions import scaled_mm
-from kverify._oracle.draws import IsRandom, supplying_draws
+from kverify._oracle.decompositions import hidden_terms, scaled_mm
+from kverify._oracle.draws import draw, supplying_draws
 from kverify._oracle.real_dtypes import NeedsRealDtypes, is_dtype_getter
 from kverify._oracle.supported_ops import KINDS, OpKind
 from kverify._torch.budget import Meter, MeterMode
@@ -35,6 +35,7 @@ _WITH_INDICES: dict[Any, tuple[Any, Any]] = {
     torch.min: (torch.amin, torch.return_types.min),
     torch.Tensor.min: (torch.amin, torch.return_types.min),
 }
+_STEPS_PER_TERM = 4
 _CASTS_FP8 = ("_to_copy", "copy_")
 _MOVES_FP8 = frozenset(
     """
@@ -54,6 +55,7 @@ class Float64Mode(MeterMode):
         self.device, self._on_cpu = device, device.type == "cpu"
         self.ops: set[str] = set()
         self.has_read_dtype = False  # whether the reference has looked at a tensor's
+        self.made_nan = False  # whether a step had no defined result
         self._widens = True
 
     @contextmanager
@@ -70,7 +72,9 @@ class Float64Mode(MeterMode):
     ) -> Any:
         kwargs, traits = dict(kwargs or {}), traits_of(func)
         if traits.is_random:
-            raise IsRandom(f"the reference is random: it calls {func.overloadpacket}.")
+            drawn, is_defined = draw(self, func, args, kwargs, self.device)
+            self.made_nan |= not is_defined
+            return drawn
         if not self._widens:
             return self.apply(func, list(args), kwargs, None)
         asked = kwargs.get("dtype")
@@ -87,6 +91,9 @@ class Float64Mode(MeterMode):
     ) -> Any:
         """Run one op, whose arguments are widened. `asked` is the dtype that the reference wanted of it."""
         self.ops.add(traits_of(func).name)
+        if terms := hidden_terms(func, args):  # each noise sample computes those, forward and backward
+            self.meter.work += _STEPS_PER_TERM * terms
+            self.meter.largest = max(self.meter.largest, 8 * terms)
         return self.meter.run(func, args, kwargs)
 
     def rewriting(self) -> AbstractContextManager[object]:
@@ -120,7 +127,7 @@ class NonFiniteMode(Float64Mode):
     ) -> None:
         super().__init__(device, meter)
         self.for_nan, self.cast_result = for_nan, cast_result
-        self.made_nan = self.cast_non_finite = False
+        self.cast_non_finite = False
         self.scaled_infinity = False  # whether it multiplied one by a factor of each element's own
 
     def apply(
