@@ -109,6 +109,20 @@ def test_a_buffer_and_a_manual_backward(bench):
     assert benched.statuses() == {"manual": "timed", "eager PyTorch": "timed"}
 
 
+def test_results_in_fp8_and_fp4_are_timed(bench):
+    source = """
+        def quantised(x, packed):
+            return x.float().to(torch.float8_e4m3fn), packed.clone()
+
+        def described(x):
+            args = {"x": x, "packed": kv.Tensor("B D", dtype=torch.float4_e2m1fn_x2)}
+            return kv.check(quantised, quantised, args, grad=False, examples=MODEL, **CHEAP)
+
+        first, second = described("B D"), described(kv.Tensor("B D", scale=1.0, dense="D"))
+    """
+    assert set(bench(source).statuses().values()) == {"timed"}
+
+
 def test_a_swept_dim_drops_the_lengths_that_were_written_for_another_size(bench):
     source = """
         def head(x, count):

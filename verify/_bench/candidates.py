@@ -20,6 +20,7 @@ from kverify._inputs.build import build_inputs
 from kverify._inputs.tensors import Inputs, InputTensor
 from kverify._inputs.upstream_gradients import call_manual_backward, specified_masks, upstream_gradient
 from kverify._report.speeds import Table
+from kverify._torch.dtypes import bits
 from kverify._torch.modules import MODULES
 from kverify._torch.trees import named_outputs
 
@@ -232,4 +233,4 @@ def _are_equal(first: Inputs, second: Inputs) -> bool:
 
 
 def _have_equal_values(a: InputTensor, b: InputTensor) -> bool:
-    return a is b or (a.values.dtype == b.values.dtype and torch.equal(a.values, b.values))
+    return a is b or (a.values.dtype == b.values.dtype and torch.equal(bits(a.values), bits(b.values)))

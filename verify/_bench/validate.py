@@ -164,7 +164,7 @@ def _relative(got: torch.Tensor, exact: torch.Tensor, ignored: torch.Tensor | No
     """|got - exact| / |exact| in the 2-norm, without the `ignored` elements."""
     if got.shape != exact.shape:
         return math.nan
-    got = got.to(exact.device).double()
+    got, exact = got.to(exact.device).double(), exact.double()
     counted = (got != exact) if ignored is None else (got != exact) & ~ignored
     error = norm(torch.where(counted, got - exact, 0))
     kept = exact.nan_to_num(0, 0, 0)
