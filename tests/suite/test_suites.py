@@ -44,13 +44,16 @@ def assert_near(name, got, expected, ratio):
 """
 TESTS = """
 import copy
+import math
 import multiprocessing
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from torch.testing import assert_close
 
 import kverify as kv
@@ -60,7 +63,25 @@ from kernels import _silu, silu
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 X = torch.linspace(-3, 3, 200, device="cuda").bfloat16()
 LOOSE = {"atol": 5e-2, "rtol": 5e-2}
+
+def assert_all_close(a, b):
+    assert torch.isclose(a, b, **LOOSE).all()
+
+def through_numpy(a, b):
+    values = b.half().cpu().numpy()
+    assert values.dtype == np.float16
+    values = np.concatenate([values[:9], (3 * values[9:].astype(np.float32) / 3).astype(values.dtype)])
+    assert_close(a.half(), torch.from_numpy(values).cuda(), **LOOSE)
+
+def by_element(a, b):
+    copied = b.new_tensor(b[:9].tolist())
+    copied[0] = b[0].item()
+    assert_close(a[:9], copied, **LOOSE)
+
 COMPARE = {
+    "isclose": assert_all_close,
+    "through_numpy": through_numpy,
+    "by_element": by_element,
     "assert_close": lambda a, b: assert_close(actual=a, expected=b, **LOOSE),
     "nested": lambda a, b: torch.testing.assert_close({"x": X, "y": [a]}, {"y": [b], "x": X}, **LOOSE),
     "allclose": lambda a, b: torch.allclose(a, b, **LOOSE) or pytest.fail("not close"),
@@ -95,6 +116,39 @@ def test_slightly_off_with_a_copied_module():
 def test_slightly_off_in_inference_mode():
     x = X.view(10, 20).T.reshape(-1).float().bfloat16()
     assert_close(silu(x, 1.001), F.silu(x), **LOOSE)
+
+def test_slightly_off_in_threads():
+    test_right_in_threads(1.0001)
+
+def test_right_in_threads(scale=1.0):
+    def work(size):
+        x = torch.randn(size, device="cuda")
+        assert x.dtype == torch.float32
+        assert_close(silu(x, scale), F.silu(x), **LOOSE)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, [200] * 6))
+
+def test_right_with_a_forked_generator():
+    with torch.random.fork_rng(devices=[X.device]):
+        x = torch.randn(200, device="cuda")
+    assert torch.equal(x, torch.randn(200, device="cuda"))
+
+def test_right_and_timed():
+    assert len(triton.testing.do_bench(lambda: silu(X), quantiles=[0.5, 0.2])) == 2
+    assert_close(silu(X), F.silu(X), **LOOSE)
+
+def test_wrong_and_timed():
+    triton.testing.do_bench(lambda: silu(X))
+    assert torch.allclose(silu(X, 2.0), F.silu(X), **LOOSE)
+
+def test_right_with_a_mask_in_the_reference():
+    near = torch.isclose(X, X.round(), atol=0.25)
+    assert_close(near, (X - X.round()).abs() <= 0.25)
+
+def test_right_at_the_limit_of_its_dtype():
+    x = X.half().masked_fill(X > 0, math.inf)
+    assert_close(x.nan_to_num(), x.clamp(max=65504))
 
 def test_right_to_the_bit():
     assert_close(silu(X * 0 + 2), F.silu(X * 0 + 2), atol=0, rtol=0)
@@ -137,6 +191,11 @@ def test_partly_unseen():
     assert torch.equal(silu(X), silu(X))
     assert (silu(X, 1.001) - F.silu(X)).abs().max() < 0.1
 
+def test_partly_unseen_by_name():
+    assert torch.equal(silu(X), silu(X))
+    error, tolerance = (silu(X, 1.001) - F.silu(X)).abs().max(), 0.1
+    assert tolerance > error
+
 def test_wrong_dtype():
     assert_close(silu(X).float(), F.silu(X), **LOOSE)
 
@@ -166,6 +225,15 @@ def test_wrong_and_caught():
     except Exception:
         pytest.skip("no kernel for this shape")
 
+@pytest.fixture
+def overruns_later():
+    yield
+    with pytest.raises(Exception):
+        silu(X, fault="overrun")
+
+def test_erring_in_teardown(overruns_later):
+    test_right_to_the_bit()
+
 def test_wrong_device():
     _silu[(1,)](torch.ones(4), X.clone(), 4, 1.0, None)
 
@@ -187,6 +255,15 @@ def test_skipped_graph():
 
 def test_skipped_backend():
     torch.compile(silu, backend=lambda graph, inputs: graph)
+
+def test_skipped_count_of_graphs():
+    from torch._dynamo.utils import counters
+
+    torch.compile(silu)(X)
+    assert counters["stats"]["unique_graphs"] == 1
+
+def test_skipped_speed():
+    assert triton.testing.do_bench(lambda: silu(X)) < triton.testing.do_bench(lambda: F.silu(X))
 
 def test_skipped_process():
     multiprocessing.get_context("spawn").Process(target=print).start()
@@ -222,6 +299,7 @@ def run(project, *flags):
 
 def expected(names, slightly_off):
     by_prefix = {"test_wrong": "failure", "test_skipped": "skipped", "test_slightly_off": slightly_off}
+    by_prefix["test_erring"] = "error"
     return {
         name: next((status for prefix, status in by_prefix.items() if name.startswith(prefix)), "passed")
         for name in names
@@ -235,10 +313,10 @@ def count(out, heading):
 @pytest.mark.slow
 def test_a_suite_for_a_gpu_runs_with_the_memory_checks_in_workers(project):
     found, out = run(project, "--kverify-interpret", "-n1")
-    assert len(found) == 53
+    assert len(found) == 70
     assert found == expected(found, slightly_off="passed")
     assert count(out, "skipped: too large for the CPU") == 3
-    assert count(out, "skipped: cannot run on the CPU") == 4
+    assert count(out, "skipped: cannot run on the CPU") == 6
     assert count(out, "passed, with no comparison seen") == 1
     assert "tolerance of their own" not in out
 
@@ -246,12 +324,20 @@ def test_a_suite_for_a_gpu_runs_with_the_memory_checks_in_workers(project):
 @pytest.mark.slow
 def test_unrounded_a_formula_fault_fails_a_loose_comparison(project):
     found, out = run(project, "--kverify-unrounded")
-    assert len(found) == 53
+    assert len(found) == 70
     assert found == expected(found, slightly_off="failure")
-    assert count(out, "passed by a tolerance of their own") == 4
+    assert count(out, "passed by a tolerance of their own") == 5
     assert count(out, "passed, with no comparison seen") == 1
     assert "compared at     test_it.py:" in out
     assert out.count("norm-relative 0.0001,") >= 7
+
+
+def test_a_memory_fault_that_an_import_catches_fails_its_file(project):
+    text = KERNELS + 'try: silu(torch.ones(3, device="cuda"), fault="overrun")\nexcept Exception: pass'
+    project.write("test_it.py", text, prelude="")
+    outcome = project.pytest("--kverify-interpret")
+    assert outcome.status == pytest.ExitCode.INTERRUPTED
+    assert "out of bounds" in outcome.out
 
 
 def test_an_unknown_comparison_is_named_and_the_process_is_restored(project):

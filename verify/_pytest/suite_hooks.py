@@ -76,6 +76,20 @@ class SuiteHooks:
         skip._use_item_location = True
         raise skip
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self) -> Generator[None, Any, Any]:
+        report = yield
+        self._fail_for_a_caught_fault(report)
+        return report
+
+    def _fail_for_a_caught_fault(self, report: Any) -> bool:
+        fault = self.stand_in.take_memory_fault()
+        if fault is None or report.failed or hasattr(report, "wasxfail"):
+            return False
+        report.outcome = "failed"
+        report.longrepr = printable(f"kverify: a memory fault was caught and ignored\n{fault}")
+        return True
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         try:
             self.stand_in.watch_helpers(self._helpers)
@@ -99,6 +113,15 @@ class SuiteHooks:
             item.session.shouldfail = self._helper_error
             pytest.fail(self._helper_error, pytrace=False)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        if isinstance(item, pytest.Function):
+            self.stand_in.begin_call(item.obj)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self) -> None:
+        self.stand_in.end_test()
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
@@ -106,28 +129,23 @@ class SuiteHooks:
         from kverify._suite.comparisons import compares_by_hand
         from kverify._suite.stand_in import CANNOT_RUN, why_it_cannot_run
 
-        if (
-            isinstance(item, CheckItem)
-            or call.when == "teardown"
-            or (call.when == "setup" and not call.excinfo)
-        ):
+        if isinstance(item, CheckItem) or (call.when == "setup" and not call.excinfo):
             return (yield)
-        record = self.stand_in.end_test()
-        seen, report = record.comparisons, (yield)
-        if report.failed and call.excinfo and (reason := why_it_cannot_run(call.excinfo.value)):
-            self._skipped, (path, line, _) = (CANNOT_RUN, reason), item.reportinfo()
+        with self.stand_in.unlimited():  # a traceback prints tensors
+            report = yield
+        if call.when == "teardown":
+            self._fail_for_a_caught_fault(report)
+            return report
+        record, error = self.stand_in.record(), call.excinfo and call.excinfo.value
+        seen = record.comparisons
+        if report.failed and error and (reason := why_it_cannot_run(error, record)):
+            self._skipped = CANNOT_RUN, reason
+        if self._skipped and not report.skipped:  # also if the skip was caught, or ended only a thread
+            path, line, _ = item.reportinfo()
             report.outcome = "skipped"
-            report.longrepr = str(path), (line or 0) + 1, f"Skipped: kverify: {CANNOT_RUN}: {reason}"
-        if record.memory_fault and not report.failed and not hasattr(report, "wasxfail"):
-            report.outcome = "failed"
-            report.longrepr = printable(
-                f"kverify: a memory fault was caught and ignored\n{record.memory_fault}"
-            )
-        elif (
-            report.failed
-            and seen.mismatch
-            and not (call.excinfo and call.excinfo.errisinstance(MismatchError))
-        ):
+            report.longrepr = str(path), (line or 0) + 1, f"Skipped: kverify: {': '.join(self._skipped)}"
+        is_told = self._fail_for_a_caught_fault(report) or isinstance(error, MismatchError)
+        if report.failed and seen.mismatch and not is_told:
             report.sections.append(("kverify", printable(seen.mismatch)))
         loose = seen.loose or (seen.mismatch and "two sides differed, and the test went on")
         if (
@@ -143,6 +161,7 @@ class SuiteHooks:
             "loose": loose,
             "skipped": self._skipped if report.skipped else None,
         }
+        self._skipped = None  # another subtest may follow
         return report
 
 

@@ -1,13 +1,15 @@
 """Stops a test that is too large for a CPU. Its cost is estimated from sizes, so every machine agrees."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
+from kverify._suite.threads import one_at_a_time
 from kverify._torch.budget import MATMULS, predicted_size
 from kverify._torch.dispatch import WrapperMode, tensors_in, traits_of
 
@@ -27,6 +29,15 @@ class Allowance:
     def reset(self, seconds: float = math.inf) -> None:
         self._seconds = self._left = seconds
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        kept = self._seconds, self._left
+        self.reset()
+        try:
+            yield
+        finally:
+            self._seconds, self._left = kept
+
     def spend(self, seconds: float, elements: int = 0) -> None:
         """Take the time of a step, which makes a tensor of so many elements."""
         self._left -= seconds
@@ -43,6 +54,7 @@ class SpendingMode(WrapperMode):
         super().__init__()
         self._allowance = allowance
 
+    @one_at_a_time
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not isinstance(func, OpOverload) or (traits := traits_of(func)).is_view:
             self._allowance.spend(_OP)

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from kverify._judge.statistics import norm, row_scale
 from kverify._oracle.constants import FORMULA_RELATIVE, SUITE_ZERO
+from kverify._suite.arrays import known_as
 from kverify._torch.wide_copies import WideCopies, is_rounded
+from kverify._triton.launchers import plain_torch
 
 Details = list[tuple[str, str]]
 
@@ -30,7 +31,7 @@ class Sides:
         ] = []  # the second's part, and both in float64
         self.is_unpaired = False  # whether some floats have no partner
         self.rounded: str | None = None  # why one side may have been rounded after all
-        with _plain_torch():
+        with plain_torch():
             for a, b in _paired(first, second):
                 self._add(a, b)
             self.difference = next(filter(None, (_difference(a, b) for _, a, b in self.floats)), None)
@@ -42,7 +43,7 @@ class Sides:
         A test's own tolerance may be 0, which float64 does not meet. A tensor stays the same object.
         """
         undo, second = [], self._second
-        with _plain_torch():
+        with plain_torch():
             for part, a, b in self.floats:
                 snapped = torch.where((a - b).abs() <= FORMULA_RELATIVE * b.abs() + SUITE_ZERO, a, b)
                 if isinstance(part, torch.Tensor) and is_rounded(part) and not part.is_complex():
@@ -52,13 +53,23 @@ class Sides:
                 elif part is second and isinstance(part, float):
                     second = float(snapped) if not snapped.ndim else part
                 elif part is second and isinstance(part, np.ndarray) and part.dtype == np.float64:
-                    second = snapped.numpy() if part.shape == snapped.shape else part
+                    values = known_as(snapped.numpy(), getattr(part, "nominal", None))
+                    second = values if part.shape == snapped.shape else part
         try:
             yield second
         finally:
-            with _plain_torch():
+            with plain_torch():
                 for wide, values in reversed(undo):
                     wide.copy_(values)
+
+    def false_where_they_differ(self, mask: Any) -> Any:
+        """The result of an `isclose` of the two sides, held tight."""
+        with plain_torch():
+            _, a, b = self.floats[0]
+            error, limit, _ = _measured(a, b)
+            agree = error <= limit
+            agree = agree if agree.shape == mask.shape else agree.all(-1)  # of complex numbers
+            return mask.logical_and_(agree) if isinstance(mask, torch.Tensor) else mask & agree.numpy()
 
     def _add(self, a: Any, b: Any) -> None:
         if not (_holds_floats(a) or _holds_floats(b)):
@@ -83,12 +94,6 @@ class Sides:
         return (torch.view_as_real(wide.resolve_conj()) if wide.is_complex() else wide).double()
 
 
-@contextmanager
-def _plain_torch() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
-        yield
-
-
 def _paired(a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         yield from (pair for key in a if key in b for pair in _paired(a[key], b[key]))
@@ -107,15 +112,21 @@ def _holds_floats(value: Any) -> bool:
     )
 
 
-def _difference(a: torch.Tensor, b: torch.Tensor) -> Details | None:
+def _measured(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each element's error, its limit, and the size that counts toward the limits."""
     is_settled = (a == b) | (a.isnan() & b.isnan())
-    if is_settled.all():
-        return None
     error = (a - b).abs_().masked_fill_(is_settled, 0).nan_to_num_(torch.inf, torch.inf)
     size = torch.minimum(a.abs(), b.abs()).nan_to_num_(0, 0, 0)
     # A mask's fill value, which both sides hold, would hide all else.
     size.masked_fill_(is_settled & (size >= min(float(size.max()), torch.finfo(torch.float16).max)), 0)
     limit = FORMULA_RELATIVE * row_scale(size).clamp_(min=norm(size) / size.numel() ** 0.5) + SUITE_ZERO
+    return error, limit, size
+
+
+def _difference(a: torch.Tensor, b: torch.Tensor) -> Details | None:
+    if (a == b).all():
+        return None
+    error, limit, size = _measured(a, b)
     if not (wrong := int((error > limit).sum())):
         return None
     index = tuple(int(i) for i in torch.unravel_index((error / limit).argmax(), error.shape))

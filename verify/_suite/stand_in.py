@@ -4,7 +4,7 @@ import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.context import SpawnProcess
 from typing import Any, NoReturn
@@ -15,26 +15,32 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from kverify import _api
 from kverify._core.locations import is_library_code
-from kverify._core.patching import Patch, patched
+from kverify._core.patching import Patch, patched, patched_variable
 from kverify._engine.single_call import compare_call
 from kverify._suite.allowance import Allowance, SpendingMode
+from kverify._suite.arrays import wide_arrays
 from kverify._suite.comparisons import Comparisons, Seen
+from kverify._suite.compiling import CompileWatch
 from kverify._suite.cuda_aliases import cuda_aliases
+from kverify._suite.threads import one_at_a_time, sharing_modes
 from kverify._torch.poison import poisoned_allocations
 from kverify._torch.unrounded import without_rounding
 from kverify._torch.wide_copies import Rounding, WideCopies
 from kverify._triton import SuiteLauncher, interpret_suite, is_missing_from_the_stand_in
+from kverify._triton.fake_runtime import ON_MEASURING
 from kverify.errors import UnsupportedError, UsageError
 
 TOO_LARGE, CANNOT_RUN = "too large for the CPU", "cannot run on the CPU"
 _ASSERTIONS = [
     *((torch.testing, name) for name in ("assert_close", "assert_allclose")),
     *((np.testing, name) for name in ("assert_allclose", "assert_array_equal")),
+    *((np.testing, name) for name in ("assert_almost_equal", "assert_array_almost_equal")),
 ]
 _PREDICATES = [
     *((owner, name) for owner in (torch, torch.Tensor) for name in ("allclose", "equal")),
     (np, "allclose"),
 ]
+_MASKS = [(owner, "isclose") for owner in (torch, torch.Tensor, np)]
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class TestRecord:
 
     launches: int
     comparisons: Seen
-    memory_fault: Exception | None  # the first that a launch raised, even if the test caught it
+    has_measured: bool  # whether it asked for a time, or for the memory in use
 
 
 class StandIn:
@@ -55,23 +61,25 @@ class StandIn:
         self._allowance = Allowance(functools.partial(skip, TOO_LARGE))
         self._cannot_run = functools.partial(skip, CANNOT_RUN)
         self._launcher = SuiteLauncher(self._copies, self._allowance.spend, self._cannot_run)
-        self._is_in_test = False
+        self._compiles = CompileWatch(self._stop_a_test)
+        self._is_in_test = self._has_measured = False
         self._stack, self._helpers = ExitStack(), ExitStack()
 
     def open(self) -> None:
         enter, watching = self._stack.enter_context, self._comparisons.watching
         enter(interpret_suite(self._launcher))
         enter(poisoned_allocations() if self._copies is None else without_rounding(self._copies))
+        if self._copies is not None:
+            enter(patched(wide_arrays(self._copies)))
         enter(SpendingMode(self._allowance))
+        enter(patched([*sharing_modes(), (self._launcher, "run", one_at_a_time(self._launcher.run))]))
+        enter(patched_variable(ON_MEASURING, self._note_measuring))
+        enter(self._compiles.watching())
         enter(patched(cuda_aliases()))
         # Before any import of the tests', which may take these by name.
-        enter(
-            patched((owner, name, watching(getattr(owner, name), "assertion")) for owner, name in _ASSERTIONS)
-        )
-        enter(patched((x, name, watching(getattr(x, name), "predicate")) for x, name in _PREDICATES))
+        for kind, functions in (("assertion", _ASSERTIONS), ("predicate", _PREDICATES), ("mask", _MASKS)):
+            enter(patched((owner, name, watching(getattr(owner, name), kind)) for owner, name in functions))
         enter(patched([(_api, "compare_call", self._compare_call), (SpawnProcess, "start", self._spawn)]))
-
-        enter(patched([(torch, "compile", self._without_own_backends(torch.compile))]))
 
     def close(self) -> None:
         self._helpers.close()
@@ -94,28 +102,40 @@ class StandIn:
             )
 
     def begin_test(self, seconds: float, is_approximate: bool) -> None:
-        self._is_in_test = True
+        self._is_in_test, self._has_measured = True, False
         self._allowance.reset(seconds)
         self._launcher.reset()
         self._comparisons.seen = Seen(is_approximate=is_approximate)
         if self._copies is not None:
             self._copies.reset()
 
-    def end_test(self) -> TestRecord:
+    def begin_call(self, function: object) -> None:
+        """Begin the test's own function, after its fixtures."""
+        self._compiles.begin_test(function)
+
+    def end_test(self) -> None:
+        """Let whatever follows run to its end, as a teardown must."""
         self._is_in_test = False
         self._allowance.reset()
-        return TestRecord(self._launcher.launches.count, self._comparisons.seen, self._launcher.memory_fault)
 
-    def _without_own_backends(self, compile_: Callable[..., Any]) -> Callable[..., Any]:
-        """`torch.compile` is off, so a test that counts or inspects its graphs cannot run."""
+    def unlimited(self) -> AbstractContextManager[None]:
+        """In the block, nothing counts toward the test's time."""
+        return self._allowance.paused()
 
-        @functools.wraps(compile_)
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            if callable(kwargs.get("backend")) and self._is_in_test:
-                self._cannot_run("it has a backend for torch.compile, which is off")
-            return compile_(*args, **kwargs)
+    def record(self) -> TestRecord:
+        return TestRecord(self._launcher.launches.count, self._comparisons.seen, self._has_measured)
 
-        return checked
+    def take_memory_fault(self) -> Exception | None:
+        """The first that a launch has raised since the last call, even if the code caught it."""
+        fault, self._launcher.memory_fault = self._launcher.memory_fault, None
+        return fault
+
+    def _note_measuring(self) -> None:
+        self._has_measured = True
+
+    def _stop_a_test(self, reason: str) -> None:
+        if self._is_in_test:
+            self._cannot_run(reason)
 
     def _spawn(self) -> NoReturn:
         self._cannot_run("it spawns processes, which have no stand-in GPU")
@@ -127,13 +147,15 @@ class StandIn:
             return compare_call(*args)
 
 
-def why_it_cannot_run(error: BaseException) -> str | None:
+def why_it_cannot_run(error: BaseException, record: TestRecord) -> str | None:
     """The reason, if a test's error comes from what the CPU lacks."""
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
-    if isinstance(error, AssertionError) and trace and not is_library_code(trace.tb_frame.f_code.co_filename):
-        return None  # its message may hold any text
+    is_own = trace is not None and not is_library_code(trace.tb_frame.f_code.co_filename)
+    if is_own and isinstance(error, AssertionError | ZeroDivisionError):  # its message may hold any text
+        is_about_cost = record.has_measured and not record.comparisons.has_failed
+        return "it measures a GPU's time or memory" if is_about_cost else None
     is_lacking = isinstance(error, UnsupportedError) or is_missing_from_the_stand_in(error)
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__ if is_lacking else None
 

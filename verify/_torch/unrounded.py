@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, NoReturn
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from kverify._core.locations import Line, user_lines
 from kverify._core.patching import Patch, patched
@@ -68,16 +69,12 @@ def without_rounding(copies: WideCopies) -> Iterator[None]:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             return torch._C.TensorBase.tolist(copies.view(tensor))
 
-    def numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            wide = copies.view(tensor) if tensor.untyped_storage() in copies else tensor
-            return torch._C.TensorBase.numpy(wide, force=force)
-
-    # A test computes or compares in numpy, where a wrapper hands memory to other code.
-    to_numpy = (torch.Tensor, "numpy", numpy) if copies.spans_a_test else refusing("numpy")
-    patches = [to_numpy, refusing("__dlpack__"), (torch.Tensor, "tolist", tolist)]
+    patches = [refusing("__dlpack__"), (torch.Tensor, "tolist", tolist)]
     if copies.spans_a_test:
         patches += [(torch, name, _with_all_digits(getattr(torch, name))) for name in ("as_tensor", "tensor")]
+        patches += _methods_with_all_digits()
+    else:  # a test computes or compares in numpy, where a wrapper hands memory to other code
+        patches.append(refusing("numpy"))
     with patched(patches), _UnroundedMode(copies):
         yield
 
@@ -87,13 +84,34 @@ def _with_all_digits(factory: Callable[..., torch.Tensor]) -> Callable[..., torc
 
     @wraps(factory)
     def make(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if args or isinstance(data, torch.Tensor) or kwargs.get("dtype") not in SWEPT_DTYPES:
+        if args or isinstance(data, torch.Tensor):
             return factory(data, *args, **kwargs)
+        if (dtype := kwargs.get("dtype")) is None and torch.get_default_dtype().itemsize == 2:
+            has_floats = any(type(x) is float for x in tree_leaves(data))
+            dtype = torch.get_default_dtype() if has_floats else None
+        if dtype not in SWEPT_DTYPES:
+            return factory(data, **kwargs)
         requires_grad = kwargs.pop("requires_grad", False)
         exact = factory(data, **kwargs | {"dtype": torch.float64})
-        return exact.to(kwargs["dtype"]).requires_grad_(requires_grad)
+        return exact.to(dtype).requires_grad_(requires_grad)
 
     return make
+
+
+def _methods_with_all_digits() -> list[Patch]:
+    """The same for the methods that take Python's numbers into a tensor's dtype."""
+    new_tensor, set_item = torch.Tensor.new_tensor, torch.Tensor.__setitem__
+
+    def new(tensor: torch.Tensor, data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        make = _with_all_digits(partial(new_tensor, tensor))
+        return make(data, *args, **kwargs | {"dtype": kwargs.get("dtype") or tensor.dtype})
+
+    def assign(tensor: torch.Tensor, index: Any, value: Any) -> None:
+        if isinstance(value, float) and tensor.dtype in SWEPT_DTYPES:
+            value = new(tensor, value)
+        set_item(tensor, index, value)
+
+    return [(torch.Tensor, "new_tensor", new), (torch.Tensor, "__setitem__", assign)]
 
 
 def _refuse(copies: WideCopies, reason: str) -> NoReturn:
@@ -116,7 +134,7 @@ class _UnroundedMode(WrapperMode):
                 with self:
                     return func.decompose(*args, **kwargs)
             traits = traits_of(func)
-            self.copies.note_arguments(tensors_in(args))
+            self.copies.note_arguments(self._dense(tensors_in(args)))
             if traits.is_view or traits.is_inplace_view:
                 return self._view(func, args, kwargs)
             if func.overloadpacket in FACTORIES and "out" not in kwargs:
@@ -131,6 +149,11 @@ class _UnroundedMode(WrapperMode):
                 self.copies.duplicate(args[1].untyped_storage(), args[0].untyped_storage())
             self.copies.hides_roundings |= "attention" in traits.name
             return self._compute(func, args, kwargs)
+
+    def _dense(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if any(x.layout != torch.strided for x in tensors):
+            _refuse(self.copies, "it uses a sparse tensor, which has no unrounded values")
+        return tensors
 
     def _view(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         out, copies = func(*args, **kwargs), self.copies
@@ -171,7 +194,7 @@ class _UnroundedMode(WrapperMode):
         if written and not any(map(is_rounded, written)):
             return self._run_wide(func, args, kwargs)
         out = func(*args, **kwargs)
-        results = written or tensors_in(out)
+        results = self._dense(written or tensors_in(out))
         if any(is_fp8(x.dtype) for x in results):
             self.copies.note_fp8("cast")
         elif any(is_fp8(x.dtype) for x in tensors_in(args)):
@@ -203,6 +226,14 @@ class _UnroundedMode(WrapperMode):
         name, wide = traits_of(func).name, list(map(self._widen, args))
         if name in ("_softmax", "_log_softmax"):
             wide[2] = False  # half_to_float
+        elif name in ("nan_to_num", "nan_to_num_") and is_rounded(args[0]):  # by default, its dtype's limits
+            limits = torch.finfo(args[0].dtype)
+            wide += [None] * (4 - len(wide))
+            wide[2:] = (
+                x if x is not None else y for x, y in zip(wide[2:], (limits.max, limits.min), strict=True)
+            )
+        elif name in ("nextafter", "nextafter_"):
+            self.copies.note_inexact("it steps from one float to the next")
         if self.rounding.of_operands:
             for index in _OPERANDS.get(name, ()):
                 if args[index].dtype in SWEPT_DTYPES and args[index].itemsize == 2:

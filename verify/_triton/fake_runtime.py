@@ -1,6 +1,8 @@
 """What `torch.cuda` and `torch.accelerator` give a wrapper: streams, events, generators and answers."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -10,6 +12,16 @@ from kverify._triton.fake_driver import DEVICE, H200, always
 
 _Generator = torch.Generator
 _MEMORY_COUNTS = ["memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"]
+# Called when code asks for a time or for the memory in use, and gets a constant.
+ON_MEASURING: ContextVar[Callable[[], None]] = ContextVar("on_measuring", default=lambda: None)
+
+
+def _unmeasured(answer: float) -> Callable[..., float]:
+    def measure(*args: object, **kwargs: object) -> float:
+        ON_MEASURING.get()()
+        return answer
+
+    return measure
 
 
 class Event:
@@ -19,7 +31,7 @@ class Event:
     cuda_event = 0
     record = wait = synchronize = __init__ = always(None)
     query = always(True)
-    elapsed_time = always(1.0)  # ms
+    elapsed_time = _unmeasured(1.0)  # ms
 
 
 class Stream(nullcontext["Stream"]):
@@ -105,7 +117,7 @@ _SHARED: dict[str, Any] = {
     "is_available": always(True),
     "device_count": always(1),
     "current_stream": always(Stream()),
-    **dict.fromkeys(_MEMORY_COUNTS, always(0)),
+    **dict.fromkeys(_MEMORY_COUNTS, _unmeasured(0)),
     **dict.fromkeys(["empty_cache", "reset_peak_memory_stats", "set_stream", "synchronize"], always(None)),
 }
 TORCH_ANSWERS: dict[str, Any] = {
