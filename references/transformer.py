@@ -1,6 +1,7 @@
 """The small parts of a transformer."""
 
 import torch
+import torch.nn.functional as F
 
 import kverify as kv
 
@@ -17,6 +18,29 @@ def _model(dims: dict[str, int | tuple[int]]) -> dict[str, kv.Example]:
 )
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+@kv.op(
+    args={"x": "... D", "weight": "D", "bias": "D", "eps": [1e-5, 0.25]},
+    independent="...",
+    examples=_model({"...": (16384,), "D": 4096}),
+    work=kv.Work(bytes=lambda x, weight: 2 * (x.nbytes + weight.nbytes)),
+)
+def layer_norm(
+    x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float = 1e-5
+) -> torch.Tensor:
+    """Normalise the last dim, with the biased variance."""
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+@kv.op(
+    args={"indices": kv.Index("... T", below="V"), "weight": "V D", "padding_idx": [None, 0]},
+    examples=_model({"...": (4,), "T": 4096, "V": 32000, "D": 4096}),
+    work=kv.Work(bytes=lambda indices, weight: indices.nbytes + 2 * indices.numel() * weight[0].nbytes),
+)
+def embedding(indices: torch.Tensor, weight: torch.Tensor, padding_idx: int | None = None) -> torch.Tensor:
+    """The rows of `weight` at `indices`. The row `padding_idx` is read too, but gets no gradient."""
+    return F.embedding(indices, weight, padding_idx)
 
 
 @kv.op(

@@ -23,6 +23,9 @@ def manual_backward(q, k, v, lse, grad_out, delta):
 # The function, and the shapes of its float arguments.
 OPS = {
     "rms_norm": (ref.rms_norm, [(2, 5), (5,)]),
+    "layer_norm": (ref.layer_norm, [(2, 5), (5,), (5,)]),
+    "embedding": (lambda weight: ref.embedding(torch.tensor([2, 0, 2]), weight), [(4, 3)]),
+    "grouped_query_attention": (ref.grouped_query_attention, [(1, 3, 4, 2), (1, 3, 2, 2), (1, 3, 2, 2)]),
     "swiglu": (ref.swiglu, [(2, 5), (2, 5)]),
     "rope": (lambda x: ref.rope(x, *torch.linspace(-1, 1, 12).double().view(2, 3, 2)), [(1, 2, 3, 4)]),
     "fmha": (lambda *qkv: ref.fmha(*qkv, causal=True), [(1, 3, 2, 4), (1, 5, 2, 4), (1, 5, 2, 3)]),
@@ -84,5 +87,8 @@ def test_a_module(name):
 def test_no_reference_is_left_out():
     without_gradients = {"block_topk_index", "lightning_slopes"}
     for_inference = ("quantisers", "scaled_matmuls", "paged", "experts")
-    names = {name for name in ref.__all__ if not getattr(ref, name).__module__.endswith(for_inference)}
+    # These compute in fp32. test_training.py holds their gradients against those of their definitions.
+    in_fp32 = ("losses", "linear_attention")
+    elsewhere = (*for_inference, *in_fp32)
+    names = {name for name in ref.__all__ if not getattr(ref, name).__module__.endswith(elsewhere)}
     assert names == {*OPS, *MODULES, *without_gradients}
