@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import kverify as kv
-from kverify._oracle.decompositions import RESAMPLING
+from kverify._oracle.interpolation import RESAMPLING
 
 aten = torch.ops.aten
 LINE, IMAGE, VOLUME = (2, 3, 31), (2, 3, 31, 20), (1, 2, 9, 31, 12)

@@ -120,6 +120,10 @@ def _along(func: OpOverload, x: Any, axis: int = 0, **kwargs: Any) -> Any:
     return func(x, _moved(axis), **kwargs)
 
 
+def _transform(func: OpOverload, x: torch.Tensor, axes: Sequence[int], *rest: Any) -> Any:
+    return func(x.contiguous(), [_moved(axis) for axis in axes], *rest)
+
+
 def _embed(func: OpOverload, x: torch.Tensor, sizes: Sequence[int], axis: int, *rest: Any) -> Any:
     return func(x, [len(x), *sizes], _moved(axis), *rest)
 
@@ -143,6 +147,7 @@ _BATCHED: dict[OpOverload, Batched] = {
     **dict.fromkeys([aten.cumsum.default, aten.cat.default, aten.stack.default], _along),
     **dict.fromkeys([aten.select_backward.default, aten.slice_backward.default], _embed),
     **dict.fromkeys([aten.mm.default, aten.bmm.default], _multiply),
+    **dict.fromkeys([aten._fft_c2c.default, aten._fft_c2r.default, aten._fft_r2c.default], _transform),
     aten.clone.default: _copy,
     aten.masked_fill.Scalar: _mask,
 }

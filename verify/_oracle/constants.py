@@ -70,6 +70,11 @@ SUM_ONE_WAY = FP32_EPS / 32  # fitted on an H100, whose tensor cores round each 
 SUM_LATE = FP32_EPS / 12
 SUM_APART = 1.5  # fitted, times the shared drift: each sum's own, which a ratio of sums keeps
 
+# Fourier transforms, as shares of a transform's rms.
+TWIDDLE = 2 * FP32_EPS  # for each stage: an angle of up to 2 pi in fp32, and a GPU's sine of it
+DIRECT_TERMS = 4096  # the longest transform that a kernel would compute as one matmul
+STAGED_OPERANDS = 0.5  # in epsilons: three stages that each round their data and their twiddles, by 0.2
+
 # Sums of fp8 products on Hopper, which keep 13 bits.
 FP8_TERMS = 128  # after so many, DeepSeek-V3's matmul adds in fp32
 FP8_RANDOM = 2.0**-13  # of the running sum, for FP8_TERMS terms. Fitted to the CPU runner's rule

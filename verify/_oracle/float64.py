@@ -14,6 +14,7 @@ from torch.utils import checkpoint
 from kverify._core.patching import patched
 from kverify._oracle.decompositions import hidden_terms, scaled_mm
 from kverify._oracle.draws import draw, supplying_draws
+from kverify._oracle.grid_sampling import sample_where_finite
 from kverify._oracle.real_dtypes import NeedsRealDtypes, is_dtype_getter
 from kverify._oracle.supported_ops import KINDS, OpKind
 from kverify._torch.budget import Meter, MeterMode
@@ -35,7 +36,8 @@ _WITH_INDICES: dict[Any, tuple[Any, Any]] = {
     torch.min: (torch.amin, torch.return_types.min),
     torch.Tensor.min: (torch.amin, torch.return_types.min),
 }
-_STEPS_PER_TERM = 4
+_GRID_SAMPLERS = (F.grid_sample, torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d)
+_STEPS_PER_TERM = 4  # of a decomposition
 _CASTS_FP8 = ("_to_copy", "copy_")
 _MOVES_FP8 = frozenset(
     """
@@ -205,6 +207,8 @@ class _RewriteMode(TorchFunctionMode):
             return args[0]
         if func is torch._scaled_mm:
             return scaled_mm(*args, **kwargs)
+        if func in _GRID_SAMPLERS:
+            return sample_where_finite(*args, using=func, **kwargs)
         if func is torch.Tensor.to:
             args = [self.device if isinstance(arg, str | torch.device) else arg for arg in args]
         elif func is torch.tensor and kwargs.get("dtype") in _WIDER:

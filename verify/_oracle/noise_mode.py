@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from kverify._oracle.as_written import AsWritten
 from kverify._oracle.batching import OpCall, is_inexact
 from kverify._oracle.canonical import OTHER, Step, Term, canonical, term_of
-from kverify._oracle.decompositions import decomposition, is_composite
+from kverify._oracle.decompositions import composite, decomposition
 from kverify._oracle.float64 import Float64Mode
 from kverify._oracle.idioms.idiom import Idiom
 from kverify._oracle.idioms.table import IDIOMS
@@ -20,7 +20,7 @@ from kverify._oracle.policy import PrecisionPolicy
 from kverify._oracle.rounding import Noise
 from kverify._oracle.rules import NoiseRules, Samples
 from kverify._oracle.shadows import Shadow, Shadows
-from kverify._oracle.supported_ops import KINDS, OpKind
+from kverify._oracle.supported_ops import KINDS, OF_MODULUS, OpKind
 from kverify._torch.dispatch import tensors_in, traits_of
 from kverify._torch.dtypes import SWEPT_DTYPES
 from kverify._torch.formats import FloatFormat
@@ -75,9 +75,9 @@ class NoiseMode(Float64Mode):
     ) -> Any:
         traits = traits_of(func)
         name, kind = traits.name, KINDS.get(traits.name) if traits.is_aten else None
-        if kind is None and is_composite(func):
+        if kind is None and (steps := composite(func)) is not None:
             with self:
-                return func.decompose(*args, **kwargs)
+                return steps(*args, **kwargs)
         if traits.is_view or traits.is_inplace_view or name == "_unsafe_view":
             return func(*args, **kwargs)
         if func is aten.copy_.default:
@@ -94,11 +94,13 @@ class NoiseMode(Float64Mode):
         inputs, results = tensors_in([args, list(kwargs.values())]), tensors_in(out)
         given = list(map(self.shadows.of, inputs))
         noisy = any(shadow.samples is not None for shadow in given)
-        if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in results):
+        if not any(map(_is_float, results)):
             if not noisy:
                 return out
             if kind not in (OpKind.STEP, OpKind.EQUAL):  # integers are computed exactly, from noisy values
                 kind = OpKind.SELECT if traits.is_pointwise else OpKind.MOVE
+        elif name in OF_MODULUS and inputs[0].is_complex():
+            kind = OpKind.FUNCTION
         # torch decomposes some special functions into a primitive that calls them again.
         if kind is None and func not in self._decomposing and (decompose := decomposition(func)) is not None:
             self._decomposing.add(func)
@@ -124,7 +126,7 @@ class NoiseMode(Float64Mode):
                 self.shadows.attach(tensor, samples)
             if narrow or wide or depth or term is not OTHER:
                 shadow = self.shadows.edit(tensor)
-                shadow.narrow, shadow.wide, shadow.depth = narrow, wide and tensor.is_floating_point(), depth
+                shadow.narrow, shadow.wide, shadow.depth = narrow, wide and _is_float(tensor), depth
                 shadow.term = term
         return out
 
@@ -230,3 +232,7 @@ class NoiseMode(Float64Mode):
         shadow.depth = max(shadow.depth, copied.depth)
         shadow.term = copied.term
         return target.copy_(source)
+
+
+def _is_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

@@ -10,6 +10,7 @@ from kverify._oracle import sums
 from kverify._oracle.batching import Batcher, OpCall, is_inexact
 from kverify._oracle.constants import ROUTE, STEP_GAIN
 from kverify._oracle.exact_steps import exact_elements
+from kverify._oracle.fourier import transform_error
 from kverify._oracle.policy import PrecisionPolicy
 from kverify._oracle.rounding import Noise, flush, round_plainly
 from kverify._oracle.shadows import Shadows
@@ -47,6 +48,7 @@ class NoiseRules:
             OpKind.PRODUCT: self._product,
             OpKind.CHAIN: self._chain,
             OpKind.SOLVE: self._solve,
+            OpKind.TRANSFORM: self._transform,
         }
 
     def apply(self, kind: OpKind, op: OpCall) -> Samples:
@@ -204,8 +206,15 @@ class NoiseRules:
             return self._move(op)
         exact, samples = op.results[0], self.batch.each(op)[0]
         if not exact.is_complex():
-            samples = sums.sum_spread(op.func, op.args, op.kwargs, exact).added_to(samples, exact, self.noise)
-        return [self._round(op, samples)]
+            spread = sums.sum_spread(op.func, op.args, op.kwargs, exact)
+            return [self._round(op, spread.added_to(samples, exact, self.noise))]
+        parts = []
+        for part in (torch.real, torch.imag):
+            args = [part(x) if isinstance(x, torch.Tensor) and x.is_complex() else x for x in op.args]
+            kwargs = {key: value for key, value in op.kwargs.items() if key != "dtype"}
+            spread = sums.sum_spread(op.func, args, kwargs, part(exact))
+            parts.append(spread.added_to(part(samples), part(exact), self.noise))
+        return [self._round(op, torch.complex(*parts))]
 
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
         """The samples of a matmul's operand, in the format that tensor cores take."""
@@ -246,6 +255,10 @@ class NoiseRules:
 
         self._note_overflow(op)
         return [self._round(op, x) if is_inexact(x) else x for x in self.batch.each(op, operand)]
+
+    def _transform(self, op: OpCall) -> Samples:
+        error = transform_error(op.args[0], op.results[0], op.args[1], self.policy.operand, self.noise)
+        return [self._round(op, self.batch.each(op)[0] + error)]
 
 
 def _unsaturate(samples: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:

@@ -18,14 +18,16 @@ class OpKind(Enum):
     PRODUCT = auto()  # a sum of products, which may run on tensor cores
     CHAIN = auto()  # rounds once for each element along an axis
     SOLVE = auto()  # a backward-stable factorisation
+    TRANSFORM = auto()  # a discrete Fourier transform
 
 
 _NAMES = {
     OpKind.CONSTANT: """
         _assert_async _assert_scalar _assert_tensor_metadata _efficientzerotensor _linalg_check_errors
-        _local_scalar_dense _unique2 allclose arange empty empty_like empty_permuted empty_strided equal
-        eye full full_like is_nonzero is_same_size linspace logspace new_empty new_empty_strided new_full
-        new_ones new_zeros nonzero ones ones_like scalar_tensor tril_indices triu_indices
+        _local_scalar_dense _unique2 allclose arange bartlett_window blackman_window empty empty_like
+        empty_permuted empty_strided equal eye fft_fftfreq fft_rfftfreq full full_like hamming_window
+        hann_window is_nonzero is_same_size kaiser_window linspace logspace new_empty new_empty_strided
+        new_full new_ones new_zeros nonzero ones ones_like scalar_tensor tril_indices triu_indices
         unique_consecutive unique_dim zero zeros zeros_like
     """,
     OpKind.SELECT: """
@@ -72,14 +74,18 @@ _NAMES = {
         _linalg_solve_ex linalg_cholesky_ex linalg_inv_ex linalg_lu_solve linalg_solve_triangular
         triangular_solve
     """,
+    OpKind.TRANSFORM: "_fft_c2c _fft_c2r _fft_r2c",
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+# Exact for a real number, and functions of a complex one.
+OF_MODULUS = ("abs", "sgn")
 
 # The ops whose gradient can jump, at a tie or a kink.
 KINKED = frozenset(
     """
-    _prelu_kernel abs abs_ amax amin aminmax celu clamp clamp_ clamp_max clamp_max_ clamp_min clamp_min_
-    cummax cummin elu fmax fmin ge gt hardsigmoid hardswish hardtanh hardtanh_ kthvalue le leaky_relu
+    _cdist_forward _embedding_bag _pdist_forward _prelu_kernel abs abs_ amax amin aminmax celu clamp clamp_
+    clamp_max clamp_max_ clamp_min clamp_min_ cudnn_grid_sampler cummax cummin elu fmax fmin ge
+    grid_sampler_2d grid_sampler_3d gt hardsigmoid hardswish hardtanh hardtanh_ kthvalue le leaky_relu
     leaky_relu_ linalg_vector_norm lt max max_pool2d_with_indices max_pool3d_with_indices maximum median min
     minimum relu relu_ scatter_reduce sgn sign softshrink sort topk
     """.split()  # noqa: SIM905 (a list would take a line for each name)
