@@ -117,6 +117,41 @@ def paged_attention_fp8(
     return paged_attention(q, k, v, block_table, seqlens, cu_seqlens, scale, window, softcap)
 
 
+def _decode_bytes(q: torch.Tensor, seqlens: torch.Tensor, window: int | None, H: int, D: int) -> int:
+    tokens = int(seqlens.clamp(max=window or int(seqlens.max())).sum())
+    return 2 * (q.nbytes + tokens * H * D * q.itemsize)
+
+
+@kv.op(
+    args={name: spec for name, spec in _attention_args(None).items() if name != "cu_seqlens"}
+    | {"q": "B G*H D", "seqlens": kv.Lengths("B", at_least=1, at_most="M*S", page_size="S")},
+    dims=_PAGE_SIZES,
+    grad=False,
+    independent="B",
+    examples={
+        "model": kv.Example(
+            {"B": 64, "G": 8, "H": 4, "D": 128, "S": 16, "M": 512, "P": 64 * 512},
+            options={"seqlens": torch.full([64], 8192, dtype=torch.int32)},
+            dtypes=[torch.bfloat16],
+        )
+    },
+    work=kv.Work(bytes=_decode_bytes),
+)
+def paged_decode(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    seqlens: torch.Tensor,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> torch.Tensor:
+    """`paged_attention` with one query for each sequence."""
+    cu_seqlens = torch.arange(len(q) + 1, device=q.device)
+    return paged_attention(q, k_cache, v_cache, block_table, seqlens, cu_seqlens, scale, window, softcap)
+
+
 _LSE = kv.Tensor("T H", dtype=torch.float32)
 
 

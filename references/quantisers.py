@@ -55,7 +55,13 @@ def quantise_fp8_per_row(x: torch.Tensor, eps: float = 1e-10) -> Quantised:
     return to_fp8(x.float() / scale), scale
 
 
-@kv.op(args={"x": "M group*G", "group": [128, 64]}, grad=False, independent="M")
+@kv.op(
+    args={"x": "M group*G", "group": [128, 64]},
+    grad=False,
+    independent="M",
+    examples={"model": kv.Example({"M": 8192, "G": 56}, options={"group": 128}, dtypes=[torch.bfloat16])},
+    work=kv.Work(bytes=lambda x, M, G: x.nbytes + x.numel() + 4 * M * G),
+)
 def quantise_fp8_per_group(x: torch.Tensor, group: int = 128, eps: float = 1e-10) -> Quantised:
     codes, scale = quantise_fp8_per_row(_blocks(x, group), eps)
     return codes.flatten(-2), scale.squeeze(-1)

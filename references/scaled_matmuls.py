@@ -44,6 +44,7 @@ def scaled_matmul(
     },
     grad=False,
     independent="M",
+    examples={"model": kv.Example({"M": 8192, "H": 64, "G": 64}, dtypes=[torch.bfloat16])},
     work=kv.Work(flops=lambda M, H, G: 2 * M * H * G * _BLOCK**2),
 )
 def block_scaled_matmul(

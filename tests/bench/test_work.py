@@ -31,6 +31,7 @@ def stated(op, kind, sizes, leading=(), **options):
         (ops.swiglu, {"D": 64}, (30,)),
         (ops.rope, {"B": 2, "H": 3, "T": 5, "D": 8}, ()),
         (ops.lightning_decode, {"B": 2, "H": 3, "D": 16, "E": 8}, ()),
+        (ops.quantise_fp8_per_group, {"M": 3, "G": 2}, ()),
         (ops.mhc_coeffs, {"n": 2, "C": 1024}, (30,)),
         (ops.mhc_pre, {"n": 4, "C": 64}, (30,)),
         (ops.mhc_post_res, {"n": 4, "C": 64}, (30,)),
