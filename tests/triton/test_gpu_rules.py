@@ -82,7 +82,9 @@ def test_an_integer_division_by_zero_sets_every_bit(number, device):
     x = torch.tensor([number, 0, 0], dtype=torch.int32, device=device)
     with watch(device):
         divide[(1,)](x, 0)
-    assert x.tolist() == [number, -1, -1]
+    assert x[1] == -1
+    # Beside a quotient, LLVM makes the remainder from it, as `x - x // 0 * 0`.
+    assert x[2] == (number if device == "cuda" else -1)
 
 
 @triton.jit

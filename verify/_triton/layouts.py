@@ -31,12 +31,14 @@ _ACCESS = re.compile(
 _SLICE = re.compile(r"#ttg\.slice<\{dim = (\d+), parent = (.*)\}>")
 _INSTRUCTION = re.compile(
     r"^\s.*?(?:(?P<b>call .*(?:llvm\.nvvm\.barrier|bar\.sync ))"
+    r"|(?P<a>\b(?:atom|red)\.[\w.:]*global|\batomicrmw .*addrspace\(1\))"
     r"|(?P<l>ld\.[\w.:]*global|\bload .*addrspace\(1\))"
     r"|(?P<s>st\.[\w.:]*global|\bstore .*addrspace\(1\)))"
     r".*?(?:!dbg (?P<location>!\d+).*)?$",
     re.M,
 )
-_BARRIER, _EVENTS = "b", {"tt.load": "l", "tt.store": "s"}  # the names of those groups
+_BARRIER = "b"  # it and the next are the names of those groups
+_EVENTS = {"tt.load": "l", "tt.store": "s", "tt.atomic_rmw": "a", "tt.atomic_cas": "a"}
 _NODE = re.compile(r"^(!\d+) = (?:distinct )?!DI\w+\((.*)\)$", re.M)
 _FIELD = re.compile(r'(\w+): "?((?<=")[^"]*|[^,"]+)')
 
@@ -146,7 +148,7 @@ def _line_of(op: Op) -> tuple[str, int] | None:
 
 
 def _events_by_line(llvm: str) -> dict[tuple[str, int] | None, str]:
-    """The barriers, loads and stores of LLVM's IR in order, a letter each, by the user's line."""
+    """The barriers and accesses of LLVM's IR in order, a letter each, by the user's line."""
     nodes = {name: dict(_FIELD.findall(fields)) for name, fields in _NODE.findall(llvm)}
 
     def place(name: str | None) -> tuple[str, int] | None:
@@ -161,5 +163,5 @@ def _events_by_line(llvm: str) -> dict[tuple[str, int] | None, str]:
 
     events: dict[tuple[str, int] | None, str] = defaultdict(str)
     for match in _INSTRUCTION.finditer(llvm):
-        events[place(match["location"])] += next(letter for letter in "bls" if match[letter])
+        events[place(match["location"])] += next(letter for letter in "bals" if match[letter])
     return events
