@@ -1,5 +1,6 @@
 """The names that users type, and the message for one that is not known."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -17,6 +18,8 @@ PRECISIONS = ("rounded", "fused", "eager")  # tightest first
 CUSTOM_JUDGE = "own judge"  # reported in place of a precision
 LEADING = "..."  # the leading dims, in a shape
 UPSTREAM = "grad.out"  # the upstream gradient
+GRAPHED = "grad1"  # in `grad1.x`, the gradient as a backward pass with `create_graph=True` gives it
+SECOND = "grad2"  # in `grad2.x` and `grad2.grad.out`, a second derivative
 SAVED = "ctx.saved"  # the tensors that are saved for the backward pass
 # The GPUs that `compile_for` takes, with the shared memory that one program may use there, in KiB.
 SHARED_MEMORY = {
@@ -45,6 +48,25 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     guess = f" Did you mean {close[0]!r}?" if close else ""
     listing = f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
     return f"unknown {kind} {name!r}.{guess} {listing}"
+
+
+def is_gradient(tensor: str) -> bool:
+    """Whether it is the name of a first or a second derivative."""
+    return tensor.startswith(("grad.", f"{GRAPHED}.", f"{SECOND}."))
+
+
+def argument_of(tensor: str) -> str:
+    """What a derivative is taken by: `x` for `grad.x` and `grad2.x`. Any other name is returned as it is."""
+    return tensor.partition(".")[2] if is_gradient(tensor) else tensor
+
+
+def in_step(name: str, step: int) -> str:
+    """The name of an argument or a result in one of several steps."""
+    return f"{name}@{step}"
+
+
+def without_step(name: str) -> str:
+    return re.sub(r"@\d+", "", name) if "@" in name else name
 
 
 def covers(declared: str, tensor: str) -> bool:

@@ -3,7 +3,7 @@
 import ast
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,19 @@ import torch
 from kverify._core.names import covers
 from kverify._describe import specs
 from kverify._describe.shapes import Shape, parse_shape, parse_size
-from kverify._describe.specs import BlockTable, Buffer, Chosen, CuSeqlens, Index, Lengths, Scalar, Tensor
+from kverify._describe.specs import (
+    NUMEL,
+    BlockTable,
+    Buffer,
+    Chosen,
+    CuSeqlens,
+    Index,
+    Lengths,
+    Scalar,
+    Step,
+    Tensor,
+    TensorList,
+)
 from kverify._torch.dtypes import PACKED_FP4
 from kverify.errors import DescriptionError
 
@@ -38,6 +50,9 @@ class Argument:
     bound: Shape | None = None  # of an integer tensor's values: `below`, `at_most`, `total` or `pages`
     dense: int = 0  # how many of its last dims are contiguous in every case
     page_size: Shape | None = None
+    length: Shape | None = None  # of a list, each of whose tensors `spec` and `shape` describe
+    same: tuple[str, ...] = ()  # the dims that do not vary along a list
+    may_be_empty: bool = False  # whether some of a list's tensors have no elements
 
     @property
     def is_tensor(self) -> bool:
@@ -61,7 +76,7 @@ class Argument:
     @property
     def shapes(self) -> list[Shape]:
         """All that its spec says in terms of dims."""
-        return [shape for shape in (self.shape, self.bound, self.page_size) if shape]
+        return [shape for shape in (self.length, self.shape, self.bound, self.page_size) if shape]
 
     @property
     def dims(self) -> list[str]:
@@ -110,7 +125,9 @@ class Argument:
             return spec.values[number]
         assert isinstance(spec, Scalar), "a tensor has no value of its own"
         share = number / SCALAR_STEPS
-        if spec.log:
+        if isinstance(spec, Step):  # the early steps differ most
+            value = spec.low - 1 + (spec.high - spec.low + 1) ** share
+        elif spec.log:
             value = spec.low * (spec.high / spec.low) ** share
         else:
             value = spec.low + (spec.high - spec.low) * share
@@ -157,6 +174,8 @@ def _read(value: Any) -> Argument:
         case Tensor():
             _validate_tensor(value)
             return _read_shaped(value)
+        case TensorList():
+            return _read_list(value)
         case Index(shape, below=bound) | Lengths(shape, at_most=bound) | BlockTable(shape, pages=bound):
             page = getattr(value, "page_size", None)
             page_size = None if page is None else parse_size(page)
@@ -175,6 +194,8 @@ def _read(value: Any) -> Argument:
             if not callable(value.by):
                 raise DescriptionError(f"kv.Chosen takes a function, not {value.by!r:.60}.")
             return Argument(value, None if value.shape is None else parse_shape(value.shape))
+        case Step(low, high) if not (type(low) is type(high) is int and low <= high):
+            raise DescriptionError(f"kv.Step takes two ints with low <= high, not {low!r} and {high!r}.")
         case Scalar(low, high):
             if not (_is_number(low) and _is_number(high) and low <= high and (low > 0 or not value.log)):
                 raise DescriptionError(f"{value} needs finite numbers with low <= high, above 0 if log=True.")
@@ -195,6 +216,22 @@ def _read(value: Any) -> Argument:
         case torch.nn.Module():
             return Argument(Tensor(build=lambda: value))
     return Argument(Tensor(build=value) if callable(value) else OneOf((value,)))
+
+
+def _read_list(spec: TensorList) -> Argument:
+    shared = {name: value for name, value in vars(spec).items() if name not in ("length", "same", "empty")}
+    each = Tensor(**shared | {"shape": NUMEL if spec.shape is None else spec.shape})
+    try:
+        length = parse_size(spec.length)
+    except DescriptionError as error:
+        raise DescriptionError(f"a kv.TensorList takes its length first, and then a shape: {error}") from None
+    if spec.shape is None and spec.dense is not None:
+        raise DescriptionError("dense names dims of the shape, so give a shape too.")
+    _validate_tensor(each, "kv.TensorList")
+    argument, same = _read_shaped(each), tuple(parse_shape(spec.same).dims)
+    if strange := [dim for dim in same if dim not in argument.dims]:
+        raise DescriptionError(f"same names {strange[0]}, which is no dim of the shape {each.shape!r}.")
+    return replace(argument, length=length, same=same, may_be_empty=bool(spec.empty))
 
 
 def _read_shaped(spec: Tensor | Buffer) -> Argument:
@@ -235,7 +272,7 @@ def _validated_integers(spec: Metadata) -> Metadata:
     return spec
 
 
-def _validate_tensor(spec: Tensor) -> None:
+def _validate_tensor(spec: Tensor, kind: str = "kv.Tensor") -> None:
     bounds = [bound for bound in (spec.low, spec.high) if bound is not None]
     shapes_values = bool(bounds) or spec.sign is not None or spec.scale != 1
     problems = {
@@ -253,4 +290,4 @@ def _validate_tensor(spec: Tensor) -> None:
     }
     for problem, found in problems.items():
         if found:
-            raise DescriptionError(f"in kv.Tensor, {problem}.")
+            raise DescriptionError(f"in {kind}, {problem}.")

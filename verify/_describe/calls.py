@@ -35,12 +35,19 @@ class CallPlan:
     defaults: Mapping[str, Any]
     role: str | None = None  # in a pair of modules, which are made for each case: "kernel" or "reference"
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.positional, *self.keywords)
+
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        return self._call(self._bound(arguments), arguments)
+        return self.call(self.bound(arguments), arguments)
 
     def with_buffers(self, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, torch.Tensor]]:
         """The call's result, and what its modules then hold as buffers: they may have assigned new ones."""
-        result = self._call(function := self._bound(arguments), arguments)
+        result = self.call(function := self.bound(arguments), arguments)
+        return result, self.buffers(function, arguments)
+
+    def buffers(self, function: Any, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         buffers = {
             f"{path}.{name}": buffer
             for path, leaf in _leaves_of(arguments).items()
@@ -50,12 +57,13 @@ class CallPlan:
         if self.role is not None:
             keys = arguments[MODULES].names(self.role)
             buffers |= {keys[name]: x for name, x in function.named_buffers() if name in keys}
-        return result, buffers
+        return buffers
 
-    def _bound(self, arguments: Mapping[str, Any]) -> Any:
+    def bound(self, arguments: Mapping[str, Any]) -> Any:
+        """What to `call`: the function, or a new copy of the module with its tensors from `arguments`."""
         return self.function if self.role is None else arguments[MODULES].bound(self.role, arguments)
 
-    def _call(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    def call(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         positional = [arguments[name] for name in self.positional]
         keywords = {**self.defaults, **{name: arguments[name] for name in self.keywords}}
         if autograd_class(self.function) is not None:  # `apply` takes no keywords

@@ -13,6 +13,8 @@ from kverify._torch.dtypes import SWEPT_DTYPES, dtype_name
 def of_argument(name: str, argument: Argument) -> Iterator[str]:
     if isinstance(argument.spec, Tensor | Buffer) and argument.dense:
         yield f"{name}: dense in {argument.spec.dense}"
+    if argument.length is not None and not argument.may_be_empty:
+        yield f"{name}: no empty tensors"
     match spec := argument.spec:
         case Tensor():
             limits: dict[str, float | None] = {"sign": spec.sign, "low": spec.low, "high": spec.high}

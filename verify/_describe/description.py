@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kverify._core.names import LEADING, UPSTREAM, unknown
+from kverify._core.names import LEADING, UPSTREAM, covers, unknown
 from kverify._describe import declarations
 from kverify._describe.arguments import Argument, OneOf, read_argument, validate_ties
 from kverify._describe.calls import (
@@ -26,7 +26,7 @@ from kverify._describe.pair import Pair, make_pair
 from kverify._describe.settings import Settings, read_dtypes, read_settings
 from kverify._describe.signatures import defaults_of, function_name, takes
 from kverify._describe.size_limits import validate_case_sizes, validate_sweep_sizes
-from kverify._describe.specs import Buffer, Chosen, Dim, Example, Tensor
+from kverify._describe.specs import Buffer, Chosen, Dim, Example, Step, Tensor
 from kverify._torch.modules import module_class
 from kverify.errors import DescriptionError
 
@@ -63,6 +63,26 @@ class Description:
     @property
     def has_gradients(self) -> bool:
         return bool(self.differentiable or (self.pair.construction and self.settings.grad))
+
+    @property
+    def lengths(self) -> list[str]:
+        """The dims that count the tensors of a list."""
+        named = {dim for each in self.arguments.values() if each.length for dim in each.length.dims}
+        return [dim for dim in self.domains if dim in named]
+
+    @property
+    def varying(self) -> list[str]:
+        """The dims that have another size at each position of a list: those that only lists' tensors have."""
+        lists = [each for each in self.arguments.values() if each.length]
+        shared = {
+            dim for each in self.arguments.values() for dim in (each.same if each.length else each.dims)
+        }
+        named = {dim for each in lists for dim in each.dims} - shared - set(self.lengths)
+        return [dim for dim in self.domains if dim in named]
+
+    def may_write(self, argument: str) -> bool:
+        """Whether `inplace` names the argument, or a part of it."""
+        return any(covers(argument, declared) for declared in self.settings.inplace)
 
     def declarations(self) -> list[str]:
         """Everything that restricts the sweep or loosens the tolerance."""
@@ -104,6 +124,9 @@ def describe(
     for title, example in settings.examples.items():
         _validate_example(description, title, example)
     _validate_independent(description)
+    _validate_steps(description)
+    if settings.grad_order > 1 and not description.has_gradients:
+        raise DescriptionError("grad_order=2 differentiates the gradients, and no argument has one.")
     return description
 
 
@@ -223,6 +246,25 @@ def _validate_example(description: Description, title: str, example: Example) ->
         read_dtypes(example.dtypes)
 
 
+def _validate_steps(description: Description) -> None:
+    if description.settings.steps == 1:
+        return
+    arguments = description.arguments
+    if chosen := [name for name, each in arguments.items() if isinstance(each.spec, Chosen)]:
+        raise DescriptionError(f"in the setting steps: {chosen[0]} is a kv.Chosen, which is made only once.")
+    counters = [name for name, each in arguments.items() if isinstance(each.spec, Step)]
+    if sizing := [name for name in counters if any(name in each.dims for each in arguments.values())]:
+        raise DescriptionError(
+            f"in the setting steps: a shape names {sizing[0]}, which changes in each step."
+        )
+    may_hold_state = description.pair.construction or any(each.build for each in arguments.values())
+    if not (counters or may_hold_state or any(map(description.may_write, arguments))):
+        raise DescriptionError(
+            "in the setting steps: nothing goes from one step to the next. Name the state in `inplace`, and "
+            "have the reference write to it."
+        )
+
+
 def _validate_independent(description: Description) -> None:
     dims = description.dims
     for dim in description.settings.independent:
@@ -230,7 +272,8 @@ def _validate_independent(description: Description) -> None:
             raise DescriptionError(f"in the setting independent: {unknown('dim', dim, dims)}")
         for name, argument in description.arguments.items():
             is_bound = argument.bound is not None and dim in argument.bound.dims
-            if is_bound or (argument.shape and not argument.shape.has_alone(dim)):
+            is_listed = argument.length is not None and dim in argument.dims
+            if is_bound or is_listed or (argument.shape and not argument.shape.has_alone(dim)):
                 raise DescriptionError(
                     f"in the setting independent: {name} cannot be cut along {dim}, which is not simply one "
                     "of its axes."

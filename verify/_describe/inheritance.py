@@ -54,6 +54,8 @@ def merge_settings(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict
         described = _args_of(override)
         examples = {title: _without_options(each, described) for title, each in base["examples"].items()}
         base = {**base, "examples": examples}
+    if override.get("grad") is False or override.get("kernel_backward") is not None:
+        base = {name: value for name, value in base.items() if name != "grad_order"}
     merged = {**base, **override}
     for name in _MERGED:
         if isinstance(base.get(name), Mapping) and isinstance(override.get(name), Mapping):

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kverify._core.names import SAVED, UPSTREAM, covers, unknown
+from kverify._core.names import SAVED, SECOND, UPSTREAM, covers, unknown
 from kverify._describe.calls import CallPlan, validate_by_name
 from kverify._describe.constructors import Construction
 from kverify._describe.inferred import Inferred
@@ -50,22 +50,23 @@ def make_pair(
 def validate_tensor_names(settings: Settings, arguments: list[str]) -> None:
     """Raise if a setting names a tensor that the pair does not have."""
     results = ["out", *(f"grad.{name}" for name in arguments)]
+    results += [f"{SECOND}.{name}" for name in (*arguments, UPSTREAM)]
     uses: dict[str, tuple[Collection[str], list[str]]] = {
         "layouts": (settings.layouts, [*arguments, UPSTREAM]),
         "values": (settings.values, [*arguments, UPSTREAM]),
         "grad": (() if isinstance(settings.grad, bool) else names_in(settings.grad), arguments),
         "known_faults, for frozen": ([x for fault in settings.known_faults for x in fault.frozen], arguments),
-        "precision": (settings.precision, [*results, "grad", *arguments]),
+        "precision": (settings.precision, [*results, "grad", SECOND, *arguments]),
         "outputs": (settings.outputs, [*results, *arguments]),
         "inplace": (settings.inplace, [*arguments, "out", UPSTREAM, SAVED]),
         "known_faults": (
             [fault.tensor for fault in settings.known_faults if fault.tensor],
-            [*results, *arguments, "grad", UPSTREAM, SAVED],
+            [*results, *arguments, "grad", SECOND, UPSTREAM, SAVED],
         ),
     }
     for setting, (names, known) in uses.items():
         for name in names:
-            is_part = any(covers(whole, str(name)) for whole in known if whole != "grad")
+            is_part = any(covers(whole, str(name)) for whole in known if whole not in ("grad", SECOND))
             if name != ALL_TENSORS and name not in known and not is_part:
                 raise DescriptionError(f"in the setting {setting}: {unknown('tensor', name, known)}")
 

@@ -7,12 +7,22 @@ from typing import Any, TypedDict
 
 import torch
 
-from kverify._core.names import DTYPE_NAMES, PRECISIONS, SHARED_MEMORY, covers, unknown
+from kverify._core.names import (
+    DTYPE_NAMES,
+    GRAPHED,
+    PRECISIONS,
+    SHARED_MEMORY,
+    argument_of,
+    covers,
+    unknown,
+    without_step,
+)
 from kverify._describe.specs import Example, KnownFault, Output, Without, Work
 from kverify._torch.dtypes import SWEPT_DTYPES, swept_dtype
 from kverify.errors import DescriptionError
 
 _PACKINGS = ("fp4", "int4", "uint4")
+_MOST_STEPS = 10_000
 
 Names = str | Sequence[str]
 ALL_TENSORS = "*"
@@ -28,6 +38,7 @@ class SettingsDict(TypedDict, total=False):
     layouts: Names | Without | Mapping[str, Names | Without]
     values: Names | Without | Mapping[str, Names | Without]
     grad: bool | Names | Without
+    grad_order: int
     precision: str | Mapping[str, str]
     tf32: bool
     fast_accum: bool
@@ -37,6 +48,7 @@ class SettingsDict(TypedDict, total=False):
     rtol: float | None
     outputs: Mapping[str, Output | torch.dtype]
     inplace: Names
+    steps: int
     weights: Mapping[str, str]
     reference_backward: Callable[..., Any] | None
     kernel_backward: Callable[..., Any] | None
@@ -59,6 +71,7 @@ class Settings:
     layouts: Mapping[str, tuple[str, ...] | Without] = field(default_factory=dict)
     values: Mapping[str, tuple[str, ...] | Without] = field(default_factory=dict)
     grad: bool | tuple[str, ...] | Without = True
+    grad_order: int = 1
     precision: Mapping[str, str] = field(default_factory=dict)
     tf32: bool = False
     fast_accum: bool = False
@@ -68,6 +81,7 @@ class Settings:
     rtol: float | None = None
     outputs: Mapping[str, Output] = field(default_factory=dict)
     inplace: tuple[str, ...] = ()
+    steps: int = 1
     weights: Mapping[str, str] = field(default_factory=dict)
     reference_backward: Callable[..., Any] | None = None
     kernel_backward: Callable[..., Any] | None = None
@@ -91,11 +105,13 @@ class Settings:
 
     def precision_of(self, tensor: str) -> str:
         """The precision that is declared for a tensor. The most specific name wins."""
-        declared = [name for name in self.precision if covers(name, tensor)]
+        declared = [name for name in self.precision if covers(name, _declared_as(tensor))]
         return self.precision.get(max(declared, key=len, default=ALL_TENSORS), "eager")
 
     def output(self, tensor: str) -> Output:
-        return self.outputs.get(tensor, Output())
+        """What is declared of a result, or else of the list that it is in."""
+        whole, _, index = (name := _declared_as(tensor)).rpartition(".")
+        return self.outputs.get(name) or self.outputs.get(whole if index.isdigit() else name) or Output()
 
     def may_write(self, tensor: str) -> bool:
         return any(covers(name, tensor) for name in self.inplace)
@@ -109,6 +125,11 @@ class Settings:
         """What `layouts` or `values` says of a tensor."""
         given: Mapping[str, tuple[str, ...] | Without] = getattr(self, setting)
         return given.get(tensor, given.get(ALL_TENSORS, Without()))
+
+
+def _declared_as(tensor: str) -> str:
+    """The name under which the settings speak of a result."""
+    return f"grad.{argument_of(tensor)}" if covers(GRAPHED, tensor) else without_step(tensor)
 
 
 def names_in(restriction: tuple[str, ...] | Without) -> tuple[str, ...]:
@@ -131,7 +152,21 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
             read[name] = _READERS[name](value)
         except DescriptionError as error:
             raise DescriptionError(f"in the setting {name}: {error}") from None
-    return Settings(**read)
+    settings = Settings(**read)
+    if settings.grad_order > 1:
+        _validate_second_order(settings)
+    return settings
+
+
+def _validate_second_order(settings: Settings) -> None:
+    if not settings.grad:
+        raise DescriptionError("grad_order=2 differentiates the gradients, and `grad` leaves none. Drop one.")
+    for name in ("kernel_backward", "reference_backward"):
+        if getattr(settings, name) is not None:
+            raise DescriptionError(
+                f"grad_order=2 differentiates autograd's backward pass, which {name} replaces. Put that "
+                f"function in a torch.autograd.Function, and pass {name}=None."
+            )
 
 
 def read_dtypes(value: Any) -> tuple[torch.dtype, ...]:
@@ -207,6 +242,19 @@ def _approximation(value: Any) -> float:
     return float(value)
 
 
+def _grad_order(value: Any) -> int:
+    if type(value) is not int or value not in (1, 2):
+        advice = " To check no gradient, pass grad=False." if value == 0 else ""
+        raise DescriptionError(f"expected 1, or 2 for second derivatives too, not {value!r:.60}.{advice}")
+    return value
+
+
+def _steps(value: Any) -> int:
+    if type(value) is not int or not 1 <= value <= _MOST_STEPS:
+        raise DescriptionError(f"expected a number of calls from 1 to {_MOST_STEPS:,}, not {value!r:.60}.")
+    return value
+
+
 def _function(value: Any) -> Any:
     if value is not None and not callable(value):
         raise DescriptionError(f"expected a function, not {value!r:.60}.")
@@ -268,6 +316,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "layouts": _keyed(_restriction),
     "values": _keyed(_restriction),
     "grad": lambda value: value if isinstance(value, bool) else _restriction(value),
+    "grad_order": _grad_order,
     "precision": _keyed(_precision),
     "tf32": _instance_of(bool, "True or False"),
     "fast_accum": _instance_of(bool, "True or False"),
@@ -277,6 +326,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "rtol": _tolerance,
     "outputs": _each_value(_output),
     "inplace": _names,
+    "steps": _steps,
     "weights": _weights,
     "reference_backward": _function,
     "kernel_backward": _function,

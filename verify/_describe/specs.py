@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+NUMEL = "numel"  # the dim of a list without a shape: the elements of each tensor
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -43,6 +45,36 @@ class Tensor:
     high: float | None = None
     build: Callable[..., Any] | None = None
     where: Callable[..., torch.Tensor] | None = None
+    grad: bool = True
+    optional: bool = False
+    dense: str | None = None
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """A list of tensors in `args`, with a size for each: `kv.TensorList("L")`, `kv.TensorList("L", "M K")`.
+
+    Lists have equal sizes at equal positions, where they name the same dims.
+
+    Args:
+        length: A dim, a number or an expression of dims.
+        shape: A shape string. Each position has its own size for each dim that no single tensor has. Without
+            a shape the tensors have any rank, and their element count is the dim `numel`.
+        same: The dims of `shape` that are equal at all positions, such as "D" of "T D".
+        empty: Whether some of the tensors have no elements.
+        dtype, scale, sign, low, high, grad, optional, dense: As in `kv.Tensor`.
+    """
+
+    length: str | int
+    shape: str | None = None
+    _: KW_ONLY
+    same: str = ""
+    empty: bool = True
+    dtype: torch.dtype | None = None
+    scale: float | Callable[..., float] = 1.0
+    sign: int | None = None
+    low: float | None = None
+    high: float | None = None
     grad: bool = True
     optional: bool = False
     dense: str | None = None
@@ -165,6 +197,17 @@ class Scalar:
     high: float
     _: KW_ONLY
     log: bool = False
+
+
+@dataclass(frozen=True)
+class Step(Scalar):
+    """An int in `args` that counts the calls, as an optimizer's step does: `kv.Step()`.
+
+    A case starts it between `low` and `high`, and adds 1 for each further one of its `steps`.
+    """
+
+    low: int = 1
+    high: int = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from kverify._core.findings import Finding
 from kverify._core.locations import raised_at
-from kverify._core.names import UPSTREAM
+from kverify._core.names import UPSTREAM, without_step
 from kverify._core.results import Grid, Problem, paragraph
 from kverify._describe.description import Description
 from kverify._describe.shapes import NoSuchShape
@@ -81,7 +81,7 @@ def describe_options(inputs: Inputs) -> dict[str, str]:
     return {
         name: f"{value:.3g}" if isinstance(value, float) else f"{value!r:.40}"
         for name, value in inputs.arguments.items()
-        if isinstance(value, bool | int | float | str | None)
+        if isinstance(value, bool | int | float | str | None) and name == without_step(name)
     }
 
 
@@ -97,10 +97,12 @@ def describe_values(case: Case) -> str:
 def describe_case(inputs: Inputs, upstream: Mapping[str, InputTensor]) -> str:
     """A case's shapes and options, and then whatever is unusual about it."""
     case = inputs.case
-    shapes = [f"{name} {tuple(tensor.values.shape)}" for name, tensor in inputs.shown.items()]
+    shapes, groups = _shapes(inputs), inputs.groups(inputs.shown)
     options = [f"{name}={text}" for name, text in describe_options(inputs).items()]
     parts = [", ".join([first_few(shapes, 16), *options])]
-    for name, tensor in inputs.shown.items():
+    for members in groups.values():
+        name = max(members, key=lambda member: inputs.given[member].values.numel())
+        tensor = inputs.given[name]
         parts += _layout(name, case.layouts.get(name.split(".")[0], ""), tensor)
         if tensor.padding is not None and tensor.padding.any():
             parts.append(f"NaN in the padding of {name}")
@@ -116,6 +118,7 @@ def describe_case(inputs: Inputs, upstream: Mapping[str, InputTensor]) -> str:
         "the first call, which tunes": case.first_call,
         f"after {calls} with other values in the same tensors": case.earlier_calls,
         "with another call between forward and backward": case.interleaved,
+        f"{case.steps} steps in a row": case.has_steps,
         f"the example {case.example!r}": case.example,
     }
     if inputs.earlier is not None:
@@ -129,7 +132,8 @@ def describe_unbuilt(description: Description, case: Case) -> str | None:
         shapes = argument_shapes(description, case)
     except NoSuchShape:
         return None
-    parts = [", ".join(f"{name} {shape}" for name, shape in shapes.items())]
+    lists = [name for name, argument in description.arguments.items() if argument.length]
+    parts = [", ".join(f"{name} {'up to ' * (name in lists)}{shape}" for name, shape in shapes.items())]
     parts += [f"{name} {layout}" for name, layout in case.layouts.items()]
     parts += [f"{name} with {pattern!r} values" for name, pattern in case.values.items()]
     return "; ".join(parts)
@@ -210,6 +214,18 @@ def _has_changes_to_try(failure: Failure) -> bool:
         return False
     is_ragged = not case.example and any(size % 64 for size in case.all_sizes)
     return bool(case.layouts or case.values or case.options or is_ragged)
+
+
+def _shapes(inputs: Inputs) -> list[str]:
+    """Each tensor's shape. Lists with equal shapes are named together."""
+    shown, alike, singles = inputs.shown, dict[tuple[str, ...], list[str]](), []
+    for group, members in inputs.groups(shown).items():
+        shapes = tuple(str(tuple(shown[name].values.shape)) for name in members)
+        if group in inputs.lists:
+            alike.setdefault(shapes, []).append(group)
+        else:
+            singles += [f"{name} {shape}" for name, shape in zip(members, shapes, strict=True)]
+    return [f"{' and '.join(names)} [{first_few(shapes, 9)}]" for shapes, names in alike.items()] + singles
 
 
 def _layout(name: str, layout: str, tensor: InputTensor) -> list[str]:

@@ -29,6 +29,7 @@ from kverify._inputs.case import Case
 from kverify._inputs.layouts import Geometry
 from kverify._inputs.modules import require_distinct_names, validate_weight_names
 from kverify._inputs.pairing import pair_modules
+from kverify._inputs.second_order import with_directions
 from kverify._inputs.tensors import Inputs, InputTensor, contiguous_input, convert_leaves
 from kverify._torch.dtypes import SWEPT_DTYPES, as_bytes
 from kverify._torch.global_state import keeping_random_states
@@ -37,7 +38,7 @@ from kverify._torch.trees import leaves
 from kverify.errors import DescriptionError, KverifyError, OracleError, UnsupportedError
 
 _ALIGNMENT = 256  # bytes
-_SWEEP_SETTINGS = ("args", "dims", "condition", "dtypes", "layouts", "values", "examples", "skip")
+_SWEEP_SETTINGS = ("args", "dims", "condition", "dtypes", "layouts", "values", "steps", "examples", "skip")
 
 
 def compare_call(
@@ -96,7 +97,10 @@ def _prepare(
     coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
     case = Case(coarsest, sizes, compiled="compile_for" in given)
     device = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
-    return pair, Inputs(case, copies, tuple(floats), axes=_axes(settings, shapes, arguments)), device
+    made = with_directions(pair, Inputs(case, copies, tuple(floats), axes=_axes(settings, shapes, arguments)))
+    if settings.grad_order > 1 and not made.directions:
+        raise DescriptionError("grad_order=2 differentiates the gradients, and no input requires one.")
+    return pair, made, device
 
 
 def _copy(tensor: torch.Tensor, checks_gradient: bool) -> InputTensor:

@@ -7,16 +7,18 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
 from kverify._core.findings import Finding
 from kverify._core.locations import is_library_code, raised_at
-from kverify._core.names import SAVED
+from kverify._core.names import SAVED, UPSTREAM
 from kverify._describe.pair import Pair
 from kverify._execute import messages
+from kverify._execute.graph_gaps import GraphGaps, watch_gaps
 from kverify._execute.guards import GuardedTensor, differentiable
 from kverify._execute.recompiles import is_out_of_recompiles
 from kverify._execute.streams import had_finished, side_streams
+from kverify._inputs.second_order import differentiates_upstream, graphed_gradients, second_derivatives
+from kverify._inputs.steps import call_in_steps, scratch_among
 from kverify._inputs.tensors import Inputs, InputTensor
 from kverify._inputs.upstream_gradients import call_manual_backward
 from kverify._torch.dtypes import bits
@@ -43,6 +45,7 @@ class Observed:
     has_autograd: bool = True  # False if none of the outputs that need a backward pass has one
     hit_limit: bool = False  # whether it crashed on a kernel that does not compile, or on too large a grid
     stale: set[str] = field(default_factory=set)  # the results that an earlier call gave for other values
+    gaps: GraphGaps = field(default_factory=GraphGaps)  # where second derivatives are taken
 
 
 class Stopped(Exception):
@@ -57,6 +60,16 @@ def kernel_tensors(
     for name, tensor in inputs.tensors.items():
         if tensor.requires_grad and pair.settings.kernel_backward is None:
             tensors[name], leaves[name] = differentiable(guarded[name], pair.settings.may_write(name))
+    return tensors, leaves
+
+
+def upstream_tensors(
+    pair: Pair, inputs: Inputs, guarded: Mapping[str, GuardedTensor]
+) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """The same for the upstream gradients of a backward pass that is to be differentiated."""
+    tensors, leaves = {name: item.tensor for name, item in guarded.items()}, {}
+    for name, item in guarded.items() if differentiates_upstream(inputs) else ():
+        tensors[name], leaves[name] = differentiable(item, pair.settings.may_write(f"grad.{name}"))
     return tensors, leaves
 
 
@@ -79,8 +92,11 @@ class Execution:
     def forward(self, written: Sequence[str]) -> None:
         buffers = self.inputs.bind_buffers(self.tensors)
         arguments = self.inputs.bind(self.tensors) | buffers
+        scratch = scratch_among(self.tensors, self.pair.settings.may_write, written)
         with torch.set_grad_enabled(not self.inputs.case.no_grad):
-            self.result, held = self._call("forward", lambda: self.pair.kernel.with_buffers(arguments))
+            self.result, held = self._call(
+                "forward", lambda: call_in_steps(self.pair.kernel, self.inputs, arguments, scratch)
+            )
         outputs = named_outputs(self.result)
         plain = (torch.Tensor, torch.nn.Parameter)
         self.outputs = {name: x for name, x in outputs.items() if type(x) in plain}
@@ -148,6 +164,23 @@ class Execution:
         if self.observed.gradients is None or any(settings.may_write(n) or n in changed for n in names):
             return
         self.observed.second_gradients = self._backward(upstream, "second backward")
+
+    def backward_twice(self, upstream: Mapping[str, InputTensor]) -> None:
+        """A backward pass that builds a graph, and one through that graph."""
+        sent = {name: GuardedTensor(x, self.device, self.outputs[name].dtype) for name, x in upstream.items()}
+        tensors, varied = upstream_tensors(self.pair, self.inputs, sent)
+        outputs, launches = [self.outputs[name] for name in upstream], self.observed.launches
+        self.observed.gaps = watch_gaps(outputs, list(self.tensors.values()), lambda: launches.count)
+        phase = "create_graph=True backward"
+        gradients = self._call(phase, lambda: graphed_gradients(self.outputs, self.leaves, tensors))
+        guarded = self.guarded | {f"grad.{name}": item for name, item in sent.items()}
+        self._check_guards(guarded, phase)
+        directions = {name: GuardedTensor(x, self.device) for name, x in self.inputs.directions.items()}
+        along, phase = {name: item.tensor for name, item in directions.items()}, "double backward"
+        found = self._call(phase, lambda: second_derivatives(gradients, along, self.leaves, varied))
+        # A direction is the upstream gradient of this pass, and is declared as that.
+        self._check_guards(guarded | {f"{UPSTREAM}.{name}": x for name, x in directions.items()}, phase)
+        self.observed.gradients = {name: x.clone() for name, x in found.items()}
 
     def _backward(self, upstream: Mapping[str, InputTensor], phase: str) -> Gradients:
         for name, tensor in upstream.items():
@@ -237,22 +270,17 @@ class Execution:
             if not torch.equal(bits(output), bits(before)):
                 self._overwritten(name, int((bits(output) != bits(before)).sum()), output.numel(), phase)
 
+    def _whole(self, name: str) -> str:
+        """The name that stands for a tensor, for the others of its list, and for its other steps."""
+        known = [name, *self.guarded, *self.outputs, *(f"grad.{each}" for each in self.outputs)]
+        return next(group for group, members in self.inputs.groups(known).items() if name in members)
+
     def _overwritten(self, name: str, count: int, total: int, phase: str) -> None:
         if name not in self.changed and not self.pair.settings.may_write(name):
-            self.observed.findings.append(messages.overwritten(name, count, total, phase))
+            whole = self._whole(name)
+            if ("overwritten", whole) not in (finding.key for finding in self.observed.findings):
+                self.observed.findings.append(messages.overwritten(name, whole, count, total, phase))
         self.changed.add(name)
-
-
-def functions_behind(outputs: Sequence[torch.Tensor]) -> list[Any]:
-    """The nodes of each `autograd.Function` that these outputs come from, in the backward pass's order."""
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    functions: list[Any] = [node for node in seen if isinstance(node, BackwardCFunction)]
-    return sorted(functions, key=lambda node: -node._sequence_nr())
 
 
 def is_own_raise(error: BaseException) -> bool:

@@ -8,7 +8,8 @@ import torch
 from kverify._core.locations import Line
 from kverify._describe.pair import Pair
 from kverify._describe.shapes import NoSuchShape
-from kverify._execute.call import functions_behind, is_own_raise
+from kverify._execute.call import is_own_raise
+from kverify._execute.graph_gaps import functions_behind
 from kverify._inputs.tensors import Inputs
 from kverify._inputs.upstream_gradients import call_manual_backward
 from kverify._torch.dry import dry_run

@@ -54,7 +54,9 @@ def _execute(
         def prepare(contents: Mapping[str, InputTensor], after: Execution | None = None) -> Execution:
             """A call on new guarded tensors or, `after` another call, on that one's, filled anew."""
             if after is None:
-                guarded = {name: GuardedTensor(tensor, device) for name, tensor in contents.items()}
+                guarded = {
+                    name: GuardedTensor(tensor, device, name=name) for name, tensor in contents.items()
+                }
                 return Execution(pair, inputs, guarded, device, launches)
             for name, tensor in contents.items():
                 after.guarded[name].fill(tensor)
@@ -84,10 +86,26 @@ def _execute(
             judged.backward(upstream)
         with suppress(Stopped):
             judged.backward_again(upstream)
+        if inputs.directions and judged.observed.gradients is not None:
+            twice = prepare(own)  # the passes so far may have overwritten what was saved
+            with suppress(Stopped):
+                twice.forward(written)
+                twice.backward_twice(upstream)
+            _add_second_order(judged.observed, twice.observed)
     judged.observed.findings += [messages.stray_read(*each) for each in launches.stray_reads.items()]
     if earlier is not None and inputs.others:
         judged.observed.stale = _unchanged(earlier.observed, judged.observed)
     return judged.observed
+
+
+def _add_second_order(observed: Observed, twice: Observed) -> None:
+    known = {finding.key for finding in observed.findings}
+    observed.findings += [finding for finding in twice.findings if finding.key not in known]
+    observed.refusal, observed.gaps = twice.refusal, twice.gaps
+    observed.hit_limit |= twice.hit_limit
+    for gradients in (observed.gradients, observed.second_gradients):
+        if gradients is not None:
+            gradients.update(twice.gradients or {})
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import torch
 
 from kverify._inputs.tensors import InputTensor
 from kverify._torch.dtypes import bits
+from kverify._torch.guarded_views import GUARDED_VIEWS, GuardedView
 from kverify._triton import Place, set_place
 
 _MARGIN = 1024  # elements on each side; a multiple of 256 bytes, so alignment is that of a new tensor
@@ -15,7 +16,9 @@ _FAR = 2**31  # elements, from which an offset overflows int32
 class GuardedTensor:
     """An input in its layout on the device, with a margin on both sides. The kernel gets `tensor`."""
 
-    def __init__(self, tensor: InputTensor, device: str, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, tensor: InputTensor, device: str, dtype: torch.dtype | None = None, name: str = "an input"
+    ) -> None:
         values, strides = tensor.values, tensor.geometry.strides
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(values.shape, strides, strict=True))
         # An offset that wraps around in 32 bits must land in the buffer too, or it breaks the CUDA context.
@@ -24,6 +27,8 @@ class GuardedTensor:
         self._buffer = torch.empty(start + span + _MARGIN, dtype=dtype or values.dtype, device=device)
         set_place(self._buffer, Place.GPU)
         self._geometry = (values.shape, strides, start)
+        view = GuardedView(name, start, tuple(values.shape), strides, self._buffer.itemsize)
+        GUARDED_VIEWS[self._buffer.untyped_storage()] = view
         self.tensor = self._buffer.new_empty(0)
         self.fill(tensor)
 

@@ -45,13 +45,14 @@ def no_autograd(output: str, whole: bool) -> Finding:
     return Finding("gradient", output, f"the kernel has no autograd for {output}", details)
 
 
-def overwritten(name: str, count: int, total: int, phase: str) -> Finding:
+def overwritten(name: str, whole: str, count: int, total: int, phase: str) -> Finding:
+    """`whole` is the list that the tensor is in, or else its own name."""
     what = f"the upstream gradient {name}" if name.startswith("grad.") else name
     details = (
         ("write", f"the {phase} pass changed {count} of its {total} elements, which others may still read"),
-        ("if by design", f"declare it with inplace=[{name!r}]"),
+        ("if by design", f"declare it with inplace=[{whole!r}]"),
     )
-    return Finding("overwritten", name, f"{what} is overwritten", details)
+    return Finding("overwritten", whole, f"{what} is overwritten", details)
 
 
 def reused(name: str) -> Finding:

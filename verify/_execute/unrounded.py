@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kverify._describe.pair import Pair
-from kverify._execute.call import functions_behind, kernel_tensors
+from kverify._execute.call import kernel_tensors, upstream_tensors
+from kverify._execute.graph_gaps import functions_behind
 from kverify._execute.guards import GuardedTensor
+from kverify._inputs.second_order import graphed_gradients, second_derivatives
+from kverify._inputs.steps import call_in_steps, scratch_among
 from kverify._inputs.tensors import Inputs, InputTensor
 from kverify._inputs.upstream_gradients import call_manual_backward
 from kverify._torch.trees import named_outputs
@@ -50,10 +54,17 @@ def run_unrounded(
         ):
             warnings.simplefilter("ignore")  # the real call has given them
             tensors = _Call(pair, inputs, device, copies).run(upstream, written)
+            if upstream and inputs.directions:
+                tensors |= _Call(pair, inputs, device, copies).run_twice(upstream)
     except (Exception, SystemExit) as error:
         text = " ".join(str(error).partition("\n")[0].split())[:200]
         is_own = isinstance(error, UnsupportedError)
         return UnroundedResults({}, text if is_own else f"its unrounded run raised {type(error).__name__}")
+    for group, members in inputs.groups(
+        tensors
+    ).items():  # for naming the lines that a list's error comes from
+        if group not in tensors:
+            tensors[group] = torch.cat([tensors[name].flatten() for name in sorted(members)])
     return UnroundedResults(
         tensors,
         copies.inexact,
@@ -75,8 +86,9 @@ class _Call:
     def run(self, upstream: Mapping[str, InputTensor], written: Sequence[str]) -> dict[str, torch.Tensor]:
         inputs = self.inputs
         arguments = inputs.bind(self.tensors) | inputs.bind_buffers(self.tensors)
+        scratch = scratch_among(self.tensors, self.pair.settings.may_write, written)
         with torch.set_grad_enabled(not inputs.case.no_grad), without_rounding(self.copies):
-            result, buffers = self.pair.kernel.with_buffers(arguments)
+            result, buffers = call_in_steps(self.pair.kernel, inputs, arguments, scratch)
         outputs = named_outputs(result)
         held = {buffer.result: self.guarded[name].contents() for name, buffer in inputs.buffers.items()}
         results = (
@@ -96,6 +108,34 @@ class _Call:
         with without_rounding(self.copies):
             by_argument = self._backward(result, outputs, gradients)
         return found | self._read({f"grad.{name}": x for name, x in by_argument.items()})
+
+    def run_twice(self, upstream: Mapping[str, InputTensor]) -> dict[str, torch.Tensor]:
+        """The second derivatives."""
+        inputs, copies = self.inputs, self.copies
+        with torch.enable_grad(), without_rounding(copies):
+            outputs = named_outputs(
+                self.pair.kernel(inputs.bind(self.tensors) | inputs.bind_buffers(self.tensors))
+            )
+        self._stored([*outputs.values(), *copies.results])
+        sent = {name: self._place(up, outputs[name].dtype) for name, up in upstream.items()}
+        tensors, varied = upstream_tensors(self.pair, inputs, sent)
+        directions = {name: self._place(x).tensor for name, x in inputs.directions.items()}
+        with without_rounding(copies):
+            gradients = graphed_gradients(outputs, self.leaves, tensors)
+        # Autograd hands a gradient from one function to the next in its tensor's dtype.
+        for node in functions_behind(list(gradients.values())):
+            node.register_prehook(self._stored)
+            node.register_hook(lambda returned, _: self._stored(returned))
+        self._stored(list(gradients.values()))
+        with without_rounding(copies):
+            found = second_derivatives(gradients, directions, self.leaves, varied)
+        return self._read(found)
+
+    def _stored(self, tensors: Sequence[Any]) -> None:
+        """Let the run round results that a later pass reads from memory."""
+        with _disable_current_modes(), torch.no_grad():
+            floats = [x.detach() for x in tensors if isinstance(x, torch.Tensor) and is_rounded(x)]
+            self.copies.rounding.between_passes(self.copies, floats)
 
     def _backward(
         self, result: Any, outputs: Mapping[str, Any], gradients: Mapping[str, torch.Tensor]

@@ -1,7 +1,7 @@
 """Builds the inputs of a case from the description."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from kverify._core.names import UPSTREAM
+from kverify._core.names import UPSTREAM, in_step
 from kverify._describe.arguments import Metadata, is_scale
 from kverify._describe.calls import call_by_name
 from kverify._describe.constructors import Construction
@@ -19,10 +19,12 @@ from kverify._describe.description import Description
 from kverify._describe.settings import allowed_by
 from kverify._describe.shapes import NoSuchShape, Shape, axes_of
 from kverify._describe.signatures import BY_NAME, parameters
-from kverify._describe.specs import Buffer, Chosen, CuSeqlens, Example, Index, Lengths, Tensor
+from kverify._describe.specs import Buffer, Chosen, CuSeqlens, Example, Index, Lengths, Step, Tensor
 from kverify._inputs import metadata, modules, tensors, values
 from kverify._inputs.case import Case
 from kverify._inputs.layouts import CONTIGUOUS
+from kverify._inputs.lists import list_shapes
+from kverify._inputs.second_order import with_directions
 from kverify._inputs.tensors import LARGE, Inputs, InputTensor, OutBuffer, rng_for, to_float64
 from kverify._inputs.values import NORMAL
 from kverify._torch.budget import Budget, Meter, MeterMode, OverMemoryLimit, memory_error, total_memory
@@ -44,14 +46,20 @@ _COPIES = 3  # the values, those that the kernel gets, and those to compare them
 
 def build_inputs(description: Description, case: Case, budget: Budget | None = None) -> Inputs:
     """Build a case's inputs. Raises `OverBudget` if a module or a built argument exceeds `budget`."""
-    builder = _Builder(description, case, budget)
+    return _build(description, case, budget, case.seed)
+
+
+def _build(description: Description, case: Case, budget: Budget | None, shapes_seed: int) -> Inputs:
+    builder = _Builder(description, case, budget, shapes_seed)
     made = builder.made
-    with one_thread(unless=sum(map(math.prod, builder.shapes.values())) > LARGE):
+    with one_thread(unless=sum(builder.elements.values()) > LARGE):
         for name in description.build_order:
             made[name] = builder.argument(name)
         arguments = {name: made[name] for name in description.arguments}
         if description.pair.construction is not None:
             arguments |= builder.module_pair(description.pair.construction)
+        if case.has_steps:
+            arguments |= builder.steps()
     floats = tuple(n for n in description.differentiable if made[n] is None or _has_floats(made[n]))
     shapes = {name: argument.shape for name, argument in description.arguments.items() if argument.shape}
     sliceable = [name for name in shapes if isinstance(made[name], InputTensor | Chosen)]
@@ -65,15 +73,17 @@ def build_inputs(description: Description, case: Case, budget: Budget | None = N
         axes,
         ordinary=partial(_ordinary_twin, description, replace(case, after=None)),
         earlier=build_inputs(description, case.after) if case.after else None,
+        lists={name: len(each) for name, each in builder.lists.items()},
     )
+    inputs = with_directions(description.pair, inputs)
     if case.earlier_calls or case.interleaved:
         alone = replace(case, after=None, earlier_calls=0, interleaved=False, seed=case.seed + _SEED_OFFSET)
-        return replace(inputs, others=_other_floats(inputs, build_inputs(description, alone, budget)))
+        return replace(inputs, others=_other_floats(inputs, _build(description, alone, budget, case.seed)))
     return inputs
 
 
 def argument_shapes(description: Description, case: Case) -> dict[str, tuple[int, ...]]:
-    """The shape of each argument that declares one. Raises `NoSuchShape` if the sizes do not fit."""
+    """The shape of each argument that declares one, or of a list's largest tensor. Raises `NoSuchShape`."""
     sizes = _sizes(description, case)
     if not meets_condition(description, case):
         raise NoSuchShape("the sizes do not meet the check's condition")
@@ -85,9 +95,12 @@ def argument_shapes(description: Description, case: Case) -> dict[str, tuple[int
 
 
 def meets_condition(description: Description, case: Case) -> bool:
+    return description.settings.condition is None or _admits(description, _sizes(description, case))
+
+
+def _admits(description: Description, sizes: Mapping[str, int]) -> bool:
     if (condition := description.settings.condition) is None:
         return True
-    sizes = _sizes(description, case)
     try:
         return bool(call_by_name(condition, sizes))
     except Exception as error:
@@ -98,7 +111,24 @@ def meets_condition(description: Description, case: Case) -> bool:
 
 def argument_elements(description: Description, case: Case) -> dict[str, int]:
     """The element count of each argument that declares a shape. Raises `NoSuchShape`."""
-    return {name: math.prod(shape) for name, shape in argument_shapes(description, case).items()}
+    return _elements(argument_shapes(description, case), _lists(description, case, case.seed))
+
+
+def _elements(
+    shapes: Mapping[str, Sequence[int]], lists: Mapping[str, Sequence[Sequence[int]]]
+) -> dict[str, int]:
+    return {name: sum(map(math.prod, lists.get(name, [shape]))) for name, shape in shapes.items()}
+
+
+def _lists(description: Description, case: Case, seed: int) -> dict[str, list[tuple[int, ...]]]:
+    """The shapes in each `kv.TensorList`."""
+    return {
+        name: list_shapes(
+            description, name, _sizes(description, case), case.leading, seed, partial(_admits, description)
+        )
+        for name, argument in description.arguments.items()
+        if argument.length is not None
+    }
 
 
 def _sizes(description: Description, case: Case) -> dict[str, int]:
@@ -147,8 +177,13 @@ def _has_floats(tree: Any) -> bool:
     return any(isinstance(x, InputTensor) and x.values.is_floating_point() for x in leaves(tree, "").values())
 
 
-def _require_memory(shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> None:
-    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+def _holds_module(tree: Any) -> bool:
+    return any(isinstance(x, ModuleArg) for x in leaves(tree, "", into_modules=False).values())
+
+
+def _require_memory(
+    shapes: Mapping[str, tuple[int, ...]], sizes: Mapping[str, int], dtype: torch.dtype
+) -> None:
     widest = max((shape[-1] for shape in shapes.values() if shape), default=0)
     needed = _COPIES * sum(sizes.values()) * dtype.itemsize + widest * _BYTES_TO_FILL
     if needed > 2**28 and needed > total_memory(_CPU):
@@ -159,18 +194,40 @@ def _require_memory(shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -
 class _Builder:
     """Builds one case's arguments, one at a time. `made` holds those that later ones may ask for."""
 
-    def __init__(self, description: Description, case: Case, budget: Budget | None) -> None:
+    def __init__(self, description: Description, case: Case, budget: Budget | None, shapes_seed: int) -> None:
         self.description, self.case, self.budget = description, case, budget
         self.example = description.settings.examples[case.example] if case.example else Example({})
         self.shapes = argument_shapes(description, case)
+        self.lists = _lists(description, case, shapes_seed)
+        self.elements = _elements(self.shapes, self.lists)
         self.made: dict[str, Any] = {}
         if not case.dry:
-            _require_memory(self.shapes, case.dtype)
+            _require_memory(
+                self.shapes, {name: n * max(case.steps, 1) for name, n in self.elements.items()}, case.dtype
+            )
 
-    def argument(self, name: str) -> Any:
+    def steps(self) -> dict[str, Any]:
+        """The arguments that are new in each later step: all tensors but the state, and the counters."""
+        first, arguments, found = dict(self.made), self.description.arguments, {}
+        fresh = [
+            name
+            for name in self.description.build_order
+            if arguments[name].is_tensor
+            and not (self.description.may_write(name) or _holds_module(first[name]))
+        ]
+        counters = [name for name, argument in arguments.items() if isinstance(argument.spec, Step)]
+        for step in range(2, self.case.steps + 1):
+            for name in counters:
+                self.made[name] = found[in_step(name, step)] = first[name] + step - 1
+            for name in fresh:
+                self.made[name] = found[in_step(name, step)] = self.argument(name, step)
+        self.made.update(first)
+        return found
+
+    def argument(self, name: str, step: int = 1) -> Any:
         case, argument = self.case, self.description.arguments[name]
         choice, layout = case.options.get(name, 0), case.layouts.get(name, CONTIGUOUS)
-        rng = rng_for(case.seed, name)
+        rng = rng_for(case.seed, name if step == 1 else in_step(name, step))
         place = partial(tensors.place, layout=layout, rng=rng, dense_dims=argument.dense)
         if name in self.example.options:
             value = self.example.options[name]
@@ -183,23 +240,43 @@ class _Builder:
         elif isinstance(argument.spec, Buffer):
             with poisoned_allocations():
                 empty = torch.empty(self.shapes[name], dtype=argument.spec.dtype or case.dtype)
-            return OutBuffer(place(empty), argument.spec.result)
+            result = argument.spec.result
+            return OutBuffer(place(empty), in_step(result, step) if case.has_steps else result)
         elif argument.build is not None:
             value = self._built(name, rng)
+        elif name in self.lists:
+            return self._list(name, layout, rng)
         else:
-            value = self._filled(name, rng)
-        needs_grad = name in self.description.differentiable and name not in case.frozen and not case.no_grad
+            value = self._filled(name, self.shapes[name], rng)
+        needs_grad = self._needs_grad(name)
 
         def module_arg(module: nn.Module) -> ModuleArg:
             with self._seeded(rng, f"the module {name} takes"):
                 state = modules.fresh_values(module, case.dtype, module.state_dict())
             is_choice = not argument.is_tensor and self.description.settings.checks_gradient(name)
-            trained = modules.trainable(module) if needs_grad or (is_choice and not case.no_grad) else ()
+            trained = modules.trainable(module) if needs_grad or (is_choice and case.asks_gradients) else ()
             return ModuleArg(module, _module_inputs(state, trained))
 
         tree = tensors.convert_leaves(value, name, partial(place, requires_grad=needs_grad), module_arg)
         has_padding = isinstance(argument.spec, Tensor) and argument.spec.where is not None
         return self._padded(name, tree) if has_padding and isinstance(tree, InputTensor) else tree
+
+    def _needs_grad(self, name: str) -> bool:
+        case = self.case
+        return name in self.description.differentiable and name not in case.frozen and case.asks_gradients
+
+    def _list(self, name: str, layout: str, rng: np.random.Generator) -> list[InputTensor]:
+        """The largest tensor has the layout, and about half of the others, if they may do without it."""
+        shapes, dense = self.lists[name], self.description.arguments[name].dense
+        may_mix = CONTIGUOUS in allowed_by(
+            self.description.settings.restriction("layouts", name), [CONTIGUOUS]
+        )
+        largest, needs_grad, found = max(map(math.prod, shapes), default=0), self._needs_grad(name), []
+        for shape in shapes:
+            is_plain = rng.random() < 0.5 and may_mix and math.prod(shape) < largest
+            filled = self._filled(name, shape, rng)
+            found.append(tensors.place(filled, CONTIGUOUS if is_plain else layout, rng, needs_grad, dense))
+        return found
 
     def module_pair(self, construction: Construction) -> dict[str, Any]:
         """Both modules, and the tensors that they share."""
@@ -216,14 +293,14 @@ class _Builder:
                     f"{min(frozen)} requires a gradient in the reference's module, and not in the kernel's. "
                     "Make them agree, or leave it out of `grad`."
                 )
-        weights = _module_inputs(state, () if case.no_grad else trained)
+        weights = _module_inputs(state, trained if case.asks_gradients else ())
         return {MODULES: pair, **modules.require_distinct_names(weights, self.made)}
 
-    def _filled(self, name: str, rng: np.random.Generator) -> torch.Tensor:
-        case, shape, argument = self.case, self.shapes[name], self.description.arguments[name]
+    def _filled(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> torch.Tensor:
+        case, argument = self.case, self.description.arguments[name]
         spec = argument.spec
         if case.dry:
-            return self._at_its_end(name)
+            return self._at_its_end(name, shape)
         if isinstance(spec, Metadata):
             return self._metadata(name, spec, rng)
         assert isinstance(spec, Tensor), "options are not filled"
@@ -242,9 +319,9 @@ class _Builder:
         pattern, scale = case.values.get(name, values.NORMAL), scale * self.example.scales.get(name, 1.0)
         return values.fill_floats(spec, shape, dtype, pattern, rng, mirrored, scale)
 
-    def _at_its_end(self, name: str) -> torch.Tensor:
+    def _at_its_end(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         """For a dry run: indices and lengths at the top of their range. Floats get no values there."""
-        shape, argument = self.shapes[name], self.description.arguments[name]
+        argument = self.description.arguments[name]
         spec, bound = argument.spec, self._size(argument.bound)
         if isinstance(spec, CuSeqlens):
             return (torch.arange(shape[0]) * bound // max(shape[0] - 1, 1)).to(spec.dtype)

@@ -40,6 +40,9 @@ class Case:
     earlier_calls: int = 0  # made first on the same tensors, with other values in them
     interleaved: bool = False  # whether a call on other tensors comes between forward and backward
     after: "Case | None" = None  # a call at other sizes that comes first, and fills the autotuners' caches
+    steps: int = (
+        0  # calls in a row, each of which takes over the state of the one before; 0 for a single call
+    )
     dry: bool = False  # whether it only looks for the kernel's limits, on tensors that have no memory
     draws: int = 0  # the calls of a random kernel that are compared, if that is more than one
     example: str = ""
@@ -52,6 +55,14 @@ class Case:
     def has_dim(self, dim: str) -> bool:
         """False only for "..." in a case with no leading dims."""
         return dim != LEADING or bool(self.leading)
+
+    @property
+    def has_steps(self) -> bool:
+        return self.steps > 1
+
+    @property
+    def asks_gradients(self) -> bool:
+        return not (self.no_grad or self.has_steps)
 
     @property
     def all_sizes(self) -> list[int]:
@@ -83,6 +94,7 @@ def encode(case: Case) -> str:
         "compiled": int(case.compiled),
         "earlier_calls": case.earlier_calls,
         "interleaved": int(case.interleaved),
+        "steps": case.steps,
         "dry": int(case.dry),
         "draws": case.draws,
         "example": _escape(case.example),
@@ -140,7 +152,7 @@ def _read_field(fields: dict[str, Any], key: str, value: str) -> None:
             fields[_MAPS[prefix]][unquote(name)] = value
         case ["dim" | "option" as prefix, name]:
             fields[_MAPS[prefix]][unquote(name)] = _count(value)
-        case ["seed" | "config" | "earlier_calls" | "draws"]:
+        case ["seed" | "config" | "steps" | "earlier_calls" | "draws"]:
             fields[key] = _count(value)
         case ["no_grad" | "first_call" | "compiled" | "interleaved" | "dry"]:
             fields[key] = bool(_count(value))

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from kverify._core.names import UPSTREAM
+from kverify._core.names import UPSTREAM, argument_of, without_step
 from kverify._describe.specs import Tensor
 from kverify._inputs import values
 from kverify._inputs.case import Case
@@ -56,6 +56,9 @@ class Inputs:
     # A user's own call has none.
     ordinary: Callable[[int, Collection[str]], "Inputs"] | None = None
     earlier: "Inputs | None" = None  # those of `case.after`
+    # By argument, what is sent back through its gradient. It is empty unless second derivatives are checked.
+    directions: Mapping[str, InputTensor] = field(default_factory=dict)
+    lists: Mapping[str, int] = field(default_factory=dict)  # the length of each `kv.TensorList`
     tensors: dict[str, InputTensor] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -122,8 +125,29 @@ class Inputs:
 
     @property
     def shown(self) -> dict[str, InputTensor]:
-        """The tensors that tell one case from another: buffers too, but no module's weights."""
-        return {name: tensor for name, tensor in self.given.items() if name not in self.weights}
+        """The tensors that tell one case from another: buffers too, but no weights and no later steps."""
+        first = {name: tensor for name, tensor in self.given.items() if name == without_step(name)}
+        return {name: tensor for name, tensor in first.items() if name not in self.weights}
+
+    def groups(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """These tensors under the names that the report has: one for a whole list, and for all steps.
+
+        Results count as a list if there are as many as in a list among the arguments.
+        """
+        plain = {name: without_step(name) for name in names}
+        lengths: dict[str, int] = {}
+        for name in plain.values() if self.lists else ():
+            whole, _, index = name.rpartition(".")
+            if index.isdigit():
+                lengths[whole] = max(lengths.get(whole, 0), int(index) + 1)
+        groups: dict[str, list[str]] = {}
+        for name, own in plain.items():
+            whole = own.rpartition(".")[0]
+            is_list = whole in lengths and (
+                argument_of(whole) in self.lists or lengths[whole] in self.lists.values()
+            )
+            groups.setdefault(whole if is_list else own, []).append(name)
+        return groups
 
     def bind(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """The arguments, with each `InputTensor` replaced by its entry in `tensors`."""

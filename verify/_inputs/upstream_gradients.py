@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kverify._core.names import SECOND, UPSTREAM, argument_of, covers
 from kverify._describe.calls import call_by_name, read_gradients
 from kverify._describe.pair import Pair
 from kverify._inputs.layouts import Geometry, dense_strides
@@ -20,7 +21,7 @@ def specified_masks(
     """The mask of specified elements, for each result whose `kv.Output` has a `where`."""
     masks = {}
     for name, shape in shapes.items():
-        if (where := pair.settings.output(name).where) is not None:
+        if (where := _where(pair, name)) is not None:
             values = {leaf: tensor.values.clone() for leaf, tensor in inputs.tensors.items()}
             try:
                 mask = call_by_name(where, inputs.scope(pair.defaults, values))
@@ -30,6 +31,14 @@ def specified_masks(
                     f"the `where` of {name} gives no mask for the shape {tuple(shape)}: {error!r}"
                 ) from error
     return masks
+
+
+def _where(pair: Pair, name: str) -> Callable[..., torch.Tensor] | None:
+    """A second derivative is unspecified where the gradient is, or the output, that it has the shape of."""
+    if (own := pair.settings.output(name).where) is not None or not covers(SECOND, name):
+        return own
+    source = argument_of(name)
+    return pair.settings.output(argument_of(source) if covers(UPSTREAM, source) else f"grad.{source}").where
 
 
 def upstream_gradient(

@@ -1,14 +1,17 @@
 """Compares all that one call returned with the oracle: its outputs, and the gradients of both passes."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cache
 
 import torch
 
 from kverify._core.findings import Finding
-from kverify._core.names import SAVED
+from kverify._core.names import GRAPHED, SAVED, SECOND, argument_of, covers, without_step
 from kverify._execute.execute import Observed
+from kverify._judge.groups import joined_findings, joined_verdicts
 from kverify._judge.scope import Scope
+from kverify._judge.second_order import as_first_derivative, explained
 from kverify._judge.structure import output_findings, tensor_findings
 from kverify._judge.subgradients import one_sided_gradients
 from kverify._judge.tensor import TensorJudge, TensorVerdict
@@ -31,12 +34,32 @@ def compare(
     runs: UnroundedRuns | None = None,
 ) -> Comparison:
     """Judge each tensor of a call. `not_fused` names those that need no test for that precision."""
+    exact = expected.outputs | expected.gradients
+    groups = expected.inputs.groups(exact)
+    members = [name for group in not_fused for name in groups.get(group, [group])]
+    judged, findings = _compare_call(observed, expected, scope, members, runs)
+    return joined_verdicts(judged, groups, exact), joined_findings(findings, groups)
+
+
+def _compare_call(
+    observed: Observed,
+    expected: Expected,
+    scope: Scope,
+    not_fused: Collection[str],
+    runs: UnroundedRuns | None,
+) -> Comparison:
     if observed.outputs is None:
         return {}, []
-    if findings := list(output_findings(observed.outputs, expected)):
+    # The oracle leaves out what cannot be judged of later steps.
+    outputs = {
+        name: x
+        for name, x in observed.outputs.items()
+        if name in expected.outputs or name == without_step(name)
+    }
+    if findings := list(output_findings(outputs, expected)):
         return {}, findings
     if not_fused and expected.inputs.weights:  # one of so many would nearly always keep the search going
-        not_fused = expected.tensor_names
+        not_fused = expected.outputs | expected.gradients
     judged = {
         name: TensorJudge(name, observed.outputs[name], exact, scope, expected, runs).judge(
             name not in not_fused
@@ -49,6 +72,8 @@ def compare(
         judged |= gradients
     findings = [result.finding for result in judged.values() if result.finding] + findings
     findings = [each.stateful(_STALE) if each.tensor in observed.stale else each for each in findings]
+    wrong = [each.tensor for each in findings]
+    findings = [explained(x, observed.gaps, wrong) if covers(SECOND, x.tensor or "") else x for x in findings]
     if not findings and observed.gradients is not None and observed.second_gradients is not None:
         failed, findings = compare_repeat(
             observed.gradients, observed.second_gradients, expected, scope, runs
@@ -64,11 +89,43 @@ def compare_gradients(
     not_fused: Collection[str],
     runs: UnroundedRuns | None = None,
 ) -> Comparison:
+    """Judge the plain gradients and, while all are right, those with a graph and the second derivatives."""
+    graphed = {name: got for name, got in gradients.items() if covers(GRAPHED, name)}
+    second = {name: got for name, got in gradients.items() if covers(SECOND, name)}
+    plain = {name: got for name, got in gradients.items() if name not in graphed and name not in second}
+    judged, findings = _compare_each(plain, expected, scope, not_fused, runs)
+    if findings or any(each.finding for each in judged.values()):
+        return judged, findings
+    scope = replace(scope, spreads=scope.spreads or scope.second_spreads)
+    usual = {name: f"grad.{argument_of(name)}" for name in graphed}
+    differing = {name: got for name, got in graphed.items() if not _same(plain.get(usual[name]), got)}
+    for name, verdict in _compare_each(differing, expected, scope, differing, runs)[0].items():
+        if verdict.finding:
+            return judged | {usual[name]: replace(verdict, finding=as_first_derivative(verdict.finding))}, []
+    more, findings = _compare_each(second, expected, scope, not_fused, runs)
+    return judged | more, findings
+
+
+def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+    return a is b if a is None or b is None else torch.equal(bits(a), bits(b))
+
+
+def _compare_each(
+    gradients: Mapping[str, torch.Tensor | None],
+    expected: Expectation,
+    scope: Scope,
+    not_fused: Collection[str],
+    runs: UnroundedRuns | None,
+) -> Comparison:
     judged, findings, present = {}, [], {}
     for name, got in gradients.items():
         exact = expected.gradients[name]
         if got is None:
-            findings += [_missing(name)] if exact is not None and bool(exact.nan_to_num(0).any()) else []
+            findings += (
+                [_missing(name, expected.inputs.lists)]
+                if exact is not None and bool(exact.nan_to_num(0).any())
+                else []
+            )
         elif exact is None:
             findings += [_spurious(name)] if bool(got.any()) else []
         elif wrong := tensor_findings(name, got, exact):
@@ -99,11 +156,7 @@ def compare_repeat(
 
     Only the verdicts of the gradients that fail are returned.
     """
-
-    def same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
-        return a is b if a is None or b is None else torch.equal(bits(a), bits(b))
-
-    changed = {name: got for name, got in second.items() if not same(first[name], got)}
+    changed = {name: got for name, got in second.items() if not _same(first[name], got)}
     judged, findings = compare_gradients(changed, expected, scope, not_fused=changed, runs=runs)
     failed = {name: each for name, each in judged.items() if each.finding}
     for each in failed.values():
@@ -130,13 +183,15 @@ def _is_void(name: str, got: torch.Tensor, scope: Scope) -> bool:
     return name in scope.undefined and bool(scope.undefined[name].all()) and not is_poison(got).any()
 
 
-def _missing(name: str) -> Finding:
+def _missing(name: str, lists: Collection[str]) -> Finding:
     argument = name.removeprefix("grad.")
+    whole = argument.partition(".")[0]
+    described = f"{whole} as kv.TensorList" if whole in lists else f"{argument} as kv.Tensor"
     details = (
         ("cause", f"the result depends on {argument}, but the kernel's backward gives None for it"),
         (
             "what to do",
-            f"return its gradient or, if it needs none, describe {argument} as kv.Tensor(..., grad=False)",
+            f"return its gradient or, if it needs none, describe {described}(..., grad=False)",
         ),
     )
     return Finding("gradient", name, f"{name} is missing", details)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from kverify._core.names import GRAPHED, SECOND, argument_of
 from kverify._inputs.tensors import Inputs
 from kverify._oracle.expected import Expected
 from kverify._torch.dtypes import is_fp8
@@ -29,6 +30,7 @@ class Scope:
     undefined: Masks = field(default_factory=dict)  # NaN or an overflow, which must still be written
     # Whether the backward pass meets a NaN or an infinity, which a correct kernel may spread further.
     spreads: bool = False
+    second_spreads: bool = False  # the same for the passes that give second derivatives
 
     def ignored(self, name: str) -> torch.Tensor | None:
         masks = [each[name] for each in (self.unspecified, self.undefined) if name in each]
@@ -60,8 +62,9 @@ def scope_of(expected: Expected) -> Scope | None:
         for name, exact in gradients.items()
     }
     undefined = {name: mask for name, mask in undefined.items() if mask.any()}
-    spreads = bool(gradients or undefined) or expected.backward_made_nan
-    scope = Scope(not has_nan, unspecified, undefined, spreads)
+    first = [name for name in (*gradients, *undefined) if not name.startswith((f"{GRAPHED}.", f"{SECOND}."))]
+    spreads = bool(first) or expected.backward_made_nan
+    scope = Scope(not has_nan, unspecified, undefined, spreads, bool(gradients) or expected.any_pass_made_nan)
     is_all_ignored = any((mask := scope.ignored(name)) is not None and mask.all() for name in outputs)
     return None if is_all_ignored else scope
 
@@ -95,7 +98,8 @@ def nan_survives_nudge(expected: Expected, gradient: str) -> bool:
 
 
 def gradient_dtype(name: str, inputs: Inputs) -> torch.dtype:
-    return inputs.tensors[name.removeprefix("grad.")].values.dtype
+    source = inputs.tensors.get(argument_of(name))  # None for a derivative by an upstream gradient
+    return inputs.case.dtype if source is None else source.values.dtype
 
 
 def out_of_range_gradients(gradients: Tensors, inputs: Inputs, unspecified: Masks) -> dict[str, torch.Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kverify._core.findings import Finding
-from kverify._core.names import covers
+from kverify._core.names import covers, without_step
 from kverify._oracle.expected import Expected
 from kverify._torch.dtypes import dtype_name
 
@@ -24,7 +24,7 @@ def tensor_findings(name: str, got: Any, exact: torch.Tensor) -> list[Finding]:
 
 def output_findings(outputs: Mapping[str, Any], expected: Expected) -> Iterator[Finding]:
     if outputs.keys() != expected.outputs.keys():
-        returned = [name for name in outputs if covers("out", name)]
+        returned = [name for name in outputs if covers("out", without_step(name))]
         kernel, reference = (", ".join(names) or "None" for names in (returned, expected.returned))
         found = f"the kernel returned {kernel}, and the reference {reference}"
         advice = "wrap one of them, so that both return the same"
@@ -59,7 +59,7 @@ def _dtypes(name: str, got: torch.dtype, expected: Expected) -> list[torch.dtype
     floats = {p.values.dtype for p in expected.inputs.tensors.values() if p.values.is_floating_point()}
     if floats <= {swept} and got == swept:
         return [swept]
-    native = expected.native_outputs().get(name, exact).dtype
+    native = expected.native_outputs().get(without_step(name), exact).dtype
     if native == torch.float64:  # the reference works in float64 by itself, or takes no other dtype
         return sorted(floats | {swept}, key=str)
     return [swept, native] if floats <= {swept} and native != swept else [native]

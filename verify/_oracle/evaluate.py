@@ -1,6 +1,6 @@
 """One run of the reference in float64, forward and backward."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,14 +8,20 @@ from typing import Any
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
+from kverify._core.names import in_step, without_step
 from kverify._describe.pair import Pair
+from kverify._inputs.second_order import differentiates_upstream, graphed_gradients, second_derivatives
+from kverify._inputs.steps import call_in_steps
 from kverify._inputs.tensors import Inputs, to_float64
 from kverify._inputs.upstream_gradients import call_manual_backward
 from kverify._oracle.float64 import Float64Mode, NonFiniteMode, in_float64
+from kverify._oracle.foreach import ForeachMode
 from kverify._oracle.real_dtypes import NeedsRealDtypes, RealDtypes, watching_finfo
 from kverify._torch.dtypes import bits, is_fp8
 from kverify._torch.trees import named_outputs
 from kverify.errors import KverifyError, OracleError
+
+Store = Callable[[torch.Tensor, torch.dtype], object]  # rounds a tensor in place, as if it had this dtype
 
 
 @dataclass(frozen=True)
@@ -65,19 +71,25 @@ class ReferenceRun:
         for source in self.sources.values():
             mode.meter.hold(source)
         self.wanted = [name for name, tensor in inputs.tensors.items() if tensor.requires_grad]
+        self.directions = {name: to_float64(x.values, mode.device) for name, x in inputs.directions.items()}
         self.manual = pair.settings.reference_backward
+        self.first_order_made_nan = False  # whether the forward or the plain backward pass did
         self.result: Any = None
         self.outputs: dict[str, torch.Tensor] = {}
 
-    def forward(self) -> dict[str, torch.Tensor]:
+    def forward(self, store: Store | None = None) -> dict[str, torch.Tensor]:
+        """The outputs, and the arguments that it has written. `store` gets those between two steps."""
         for name in self.wanted:
             self.sources[name].requires_grad_(self.manual is None)
         with _as_oracle_error("the reference"), torch.enable_grad(), self.saving, in_float64(self.mode):
             copies = {name: source.clone() for name, source in self.sources.items()}  # it may write to them
             arguments = self.inputs.bind(copies)
-            with self._showing_dtypes(copies):
-                self.result, buffers = self.pair.reference.with_buffers(arguments)
-        self.outputs = named_outputs(self.result)
+            between = None if store is None else lambda held: self._store_state(copies | dict(held), store)
+            with self._showing_dtypes(copies), ForeachMode():
+                self.result, buffers = call_in_steps(
+                    self.pair.reference, self.inputs, arguments, None, between
+                )
+        self.outputs = {name: x for name, x in named_outputs(self.result).items() if self._can_judge(name)}
         for name, output in self.outputs.items():
             if not isinstance(output, torch.Tensor) or output.is_complex():
                 found = output.dtype if isinstance(output, torch.Tensor) else type(output).__name__
@@ -87,7 +99,7 @@ class ReferenceRun:
         written = {
             name: held
             for name, copy in copies.items()
-            if (self.pair.settings.may_write(name) or name in self.inputs.module_buffers)
+            if self._may_be_state(name)
             and ((held := buffers.get(name, copy)) is not copy or _was_written(copy, self.sources[name]))
         }
         if not self.outputs and not written:
@@ -95,6 +107,19 @@ class ReferenceRun:
                 "the reference returned no tensor. If it works in place, name the argument in `inplace`."
             )
         return self.outputs | written
+
+    def _may_be_state(self, name: str) -> bool:
+        return self.pair.settings.may_write(name) or name in self.inputs.module_buffers
+
+    def _store_state(self, tensors: Mapping[str, torch.Tensor], store: Store) -> None:
+        for name, tensor in tensors.items():
+            if self._may_be_state(name) and tensor.dtype == torch.float64:
+                store(tensor, self.inputs.tensors[name].values.dtype)
+
+    def _can_judge(self, name: str) -> bool:
+        """A result's own `where` and `judge` know only the first step's arguments."""
+        output = self.pair.settings.output(name)
+        return name in (plain := without_step(name), in_step(plain, 1)) or not (output.where or output.judge)
 
     def _showing_dtypes(self, given: Mapping[str, torch.Tensor]) -> AbstractContextManager[object]:
         self.mode.has_read_dtype = False
@@ -131,7 +156,13 @@ class ReferenceRun:
             if self.manual is None:
                 outputs = [self.outputs[name] for name in upstream]
                 sources = [self.sources[name] for name in self.wanted]
-                gradients = torch.autograd.grad(outputs, sources, list(upstream.values()), allow_unused=True)
+                gradients = torch.autograd.grad(
+                    outputs,
+                    sources,
+                    list(upstream.values()),
+                    retain_graph=bool(self.directions),
+                    allow_unused=True,
+                )
                 found = dict(zip(self.wanted, gradients, strict=True))
             else:
                 found = call_manual_backward(
@@ -143,7 +174,21 @@ class ReferenceRun:
                 raise OracleError(
                     f"the reference's gradient of {name} is no tensor of the shape {tuple(shape)}."
                 )
-        return {f"grad.{name}": found.get(name) for name in self.wanted}
+        self.first_order_made_nan = isinstance(self.mode, NonFiniteMode) and self.mode.made_nan
+        return {f"grad.{name}": found.get(name) for name in self.wanted} | self._second_order(upstream)
+
+    def _second_order(self, upstream: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        if not self.directions:
+            return {}
+        leaves = {name: self.sources[name] for name in self.wanted}
+        sent = {
+            name: x.detach().requires_grad_(differentiates_upstream(self.inputs))
+            for name, x in upstream.items()
+        }
+        with _as_oracle_error("the reference's double backward"), self.saving, in_float64(self.mode):
+            gradients = graphed_gradients(self.outputs, leaves, sent)
+            varied = {name: x for name, x in sent.items() if x.requires_grad}
+            return second_derivatives(gradients, self.directions, leaves, varied)
 
 
 @contextmanager

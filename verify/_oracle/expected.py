@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
+from kverify._core.names import GRAPHED, covers
 from kverify._describe.pair import Pair
 from kverify._inputs.tensors import Inputs, InputTensor, to_float64
 from kverify._inputs.upstream_gradients import specified_masks, upstream_gradient
@@ -12,6 +14,7 @@ from kverify._oracle.evaluate import Needs, ReferenceRun
 from kverify._oracle.float64 import Float64Mode, NonFiniteMode
 from kverify._oracle.noise_mode import NoiseMode
 from kverify._oracle.policy import PrecisionPolicy
+from kverify._oracle.real_roundings import in_eager_pytorch, with_stored_state
 from kverify._oracle.supported_ops import KINKED
 from kverify._torch.budget import Meter
 from kverify._torch.trees import named_outputs
@@ -96,7 +99,7 @@ class Expected(Expectation):
             }
         self.upstream = dict(upstream)
         self.gradients = run.backward(self._float64_upstream())
-        self.backward_made_nan = mode.made_nan
+        self.backward_made_nan, self.any_pass_made_nan = run.first_order_made_nan, mode.made_nan
         shapes = {name: x.shape for name, x in self.gradients.items() if x is not None}
         self.masks |= specified_masks(pair, inputs, shapes, device)
         self.work = meter.work
@@ -120,8 +123,9 @@ class Expected(Expectation):
 
     @property
     def tensor_names(self) -> list[str]:
-        """The tensors that the reference has."""
-        return [name for name, exact in (self.outputs | self.gradients).items() if exact is not None]
+        """The tensors that the reference has, as the report names them."""
+        found = [name for name, exact in (self.outputs | self.gradients).items() if exact is not None]
+        return list(self.inputs.groups(name for name in found if not covers(GRAPHED, name)))
 
     @property
     def peak_bytes(self) -> int:
@@ -193,11 +197,41 @@ class Expected(Expectation):
     def _draw_pass(self, policy: PrecisionPolicy, first: int, samples: int) -> dict[str, "_Samples"]:
         """New samples of every tensor."""
         mode, run = self._start_pass(policy, first, samples, for_gradients=bool(self.upstream))
-        outputs, gradients = _samples_of(mode, run.forward()), self._draw_backward(mode, run)
+        outputs, gradients = _samples_of(mode, _noisy_forward(mode, run)), self._draw_backward(mode, run)
         if any(idiom.widens_outputs for idiom in mode.idioms):
             mode, run = self._start_pass(policy, first, samples, for_gradients=False)
-            outputs = _samples_of(mode, run.forward())
-        return outputs | gradients
+            outputs = _samples_of(mode, _noisy_forward(mode, run))
+        drawn = outputs | gradients
+        self._add_real_roundings(drawn, policy, first)
+        return drawn
+
+    def _add_real_roundings(
+        self, drawn: Mapping[str, "_Samples"], policy: PrecisionPolicy, first: int
+    ) -> None:
+        """Add the error of a run that really rounds to each sample. Runs and signs take turns."""
+        runs = [self._with_stored_state] if self.inputs.case.has_steps and policy.stores_state else []
+        if policy.constants is not None and (self.inputs.case.has_steps or self.inputs.directions):
+            runs.append(self._in_eager_pytorch)
+        for name, samples in drawn.items() if runs else ():
+            exact, (part,) = (self.outputs | self.gradients)[name], samples.parts
+            if exact is None or exact.dtype != torch.float64:
+                continue
+            errors = [
+                run[name].double() - exact for run in runs if name in run and run[name].shape == exact.shape
+            ]
+            if errors:
+                if name in self.gradients:  # as torch's own formula for a GELU does in fp16, from 256
+                    samples.overflowed |= bool((exact.isfinite() & ~errors[-1].isfinite()).any())
+                turns = [errors[i // 2 % len(errors)] * (-1) ** i for i in range(first, first + len(part))]
+                samples.parts = [part + torch.stack(turns).nan_to_num_(0, 0, 0)]
+
+    @cached_property
+    def _with_stored_state(self) -> dict[str, torch.Tensor]:
+        return with_stored_state(self.pair, self.inputs, self.device, self._needs)
+
+    @cached_property
+    def _in_eager_pytorch(self) -> dict[str, torch.Tensor]:
+        return in_eager_pytorch(self.pair, self.inputs, self.upstream, self.device)
 
     def _draw_backward(self, mode: NoiseMode, run: ReferenceRun) -> dict[str, "_Samples"]:
         for idiom in mode.idioms:
@@ -206,7 +240,7 @@ class Expected(Expectation):
             dtype = self.pair.settings.output(name).dtype or self.inputs.case.dtype
             mode.round_stored(output.detach(), dtype)
         upstream = self._float64_upstream()
-        for gradient in upstream.values():
+        for gradient in (*upstream.values(), *run.directions.values()):
             mode.shadows.edit(gradient).narrow = True
         mode.rules.backward = True
         return _samples_of(mode, run.backward(upstream))
@@ -223,6 +257,10 @@ class _Samples:
     @property
     def count(self) -> int:
         return sum(map(len, self.parts))
+
+
+def _noisy_forward(mode: NoiseMode, run: ReferenceRun) -> dict[str, torch.Tensor]:
+    return run.forward(mode.round_stored if run.inputs.case.has_steps and mode.policy.stores_state else None)
 
 
 def _samples_of(mode: NoiseMode, tensors: Mapping[str, torch.Tensor | None]) -> dict[str, _Samples]:

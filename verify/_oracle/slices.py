@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from kverify._core.names import LEADING
+from kverify._core.names import GRAPHED, LEADING, SECOND, argument_of
 from kverify._describe.pair import Pair
 from kverify._inputs.tensors import Inputs, InputTensor
 from kverify._inputs.upstream_gradients import specified_masks, upstream_gradient
@@ -17,6 +17,7 @@ from kverify._torch.budget import Meter
 from kverify.errors import DescriptionError
 
 Window = Mapping[str, slice]  # by dim
+_DERIVATIVES = ("grad", GRAPHED, SECOND)
 
 
 def sliceable_dims(inputs: Inputs) -> dict[str, int]:
@@ -36,7 +37,10 @@ class Slices:
     def __init__(self, pair: Pair, inputs: Inputs, device: torch.device, room: int) -> None:
         self.pair, self.inputs, self.device, self.room = pair, inputs, device, room
         self.sizes = sliceable_dims(inputs)
-        self.axes = {dim: {f"grad.{n}": axis for n, axis in inputs.axes[dim].items()} for dim in self.sizes}
+        self.axes = {
+            dim: {f"{kind}.{name}": axis for name, axis in inputs.axes[dim].items() for kind in _DERIVATIVES}
+            for dim in self.sizes
+        }
         single = dict.fromkeys(self.sizes, slice(0, 1))
         unit = self._evaluate(single, None)
         self.returned, self.tensor_names, growth = unit.returned, unit.tensor_names, 1
@@ -47,7 +51,7 @@ class Slices:
             growth = max(growth, double.peak_bytes - unit.peak_bytes)
             for name, output in unit.outputs.items():
                 axis = _result_axis(dim, name, [output, second.outputs[name]], double.outputs[name])
-                self.axes[dim][name] = axis
+                self.axes[dim][name] = self.axes[dim][f"{SECOND}.grad.{name}"] = axis
                 self.shapes[name][axis] = size
         fixed = max(unit.peak_bytes - growth, 0)  # what the weights take, however small the slice
         self.steps = self._steps(max(PASS_BYTES[device.type] - fixed, fixed // 4) // growth)
@@ -105,7 +109,11 @@ class Slices:
             for name, x in self.inputs.arguments.items()
         }
         case = replace(case, sizes={**case.sizes, **lengths}, leading=leading)
-        inputs = replace(self.inputs, case=case, arguments=arguments)
+        directions = {
+            name: replace(x, values=self.cut_argument(name, x.values, window))
+            for name, x in self.inputs.directions.items()
+        }
+        inputs = replace(self.inputs, case=case, arguments=arguments, directions=directions)
         return Expected(self.pair, inputs, self.device, Meter(room=self.room), upstream)
 
 
@@ -147,7 +155,7 @@ class SharedGradients(Expectation):
                     self.slices.cut(name, whole, window).add_(gradient)
 
     def _zeros(self, name: str, like: torch.Tensor, *front: int) -> torch.Tensor:
-        return like.new_zeros((*front, *self.inputs.tensors[name.removeprefix("grad.")].values.shape))
+        return like.new_zeros((*front, *self.inputs.tensors[argument_of(name)].values.shape))
 
     def _draw(
         self, window: Window, part: Expected, policies: Mapping[str, PrecisionPolicy], count: int

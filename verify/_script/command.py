@@ -23,6 +23,7 @@ from kverify._engine.prepared_case import PreparedCase
 from kverify._execute.kernel_choices import with_choices
 from kverify._inputs.build import build_inputs
 from kverify._inputs.case import Case, decode, encode
+from kverify._inputs.second_order import differentiates_upstream
 from kverify._inputs.tensors import InputTensor, OutBuffer
 from kverify._judge.scope import scope_of
 from kverify._oracle.expected import Expected
@@ -93,9 +94,11 @@ def _render(description: Description, origin: Origin, case: Case, message: str) 
     pair, settings = description.pair, description.settings
     if settings.kernel_backward is not None:
         raise UsageError("no script is written: one cannot hold a kernel_backward.")
-    if case.earlier_calls or case.interleaved:
+    if case.earlier_calls or case.interleaved or case.has_steps:
         raise UsageError("no script is written: one holds a single call, and this case makes several.")
     inputs = build_inputs(description, case, _LARGEST)
+    if inputs.directions and settings.inplace:
+        raise UsageError("no script is written: one cannot take second derivatives beside `inplace`.")
     if sum(tensor.values.numel() for tensor in inputs.tensors.values()) > _LARGEST.elements:
         raise OverBudget
     if any(tensor.padding is not None and tensor.padding.any() for tensor in inputs.tensors.values()):
@@ -142,6 +145,8 @@ def _render(description: Description, origin: Origin, case: Case, message: str) 
         upstream=expected.upstream if scope.gradients else {},
         passes=1 if any(map(settings.may_write, [*inputs.tensors, *expected.outputs, SAVED])) else 2,
         limits=limits_of(expected, scope),
+        directions=inputs.directions if scope.gradients else {},
+        differentiates_upstream=differentiates_upstream(inputs),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from kverify._core.names import argument_of
 from kverify._judge import statistics
 from kverify._judge.codes import code_policy
 from kverify._judge.rounding import policy_for
@@ -53,7 +54,7 @@ def _limits(name: str, raw_exact: torch.Tensor, expected: Expected, ignored: tor
     if is_code:
         reach = statistics.discrete(torch.zeros_like(exact), torch.ones_like(exact), deviations).tolerance
         return Limits(raw_exact, reach.masked_fill(ignored, math.inf))
-    argument = inputs.tensors.get(name.removeprefix("grad."))
+    argument = inputs.tensors.get(argument_of(name))
     dtype = argument.values.dtype if argument else settings.output(name).dtype or inputs.case.dtype
 
     def score(error: torch.Tensor) -> statistics.Score:

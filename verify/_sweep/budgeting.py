@@ -173,6 +173,7 @@ class Fitter:
             smallest = self.elements(self._floor(case, keep, space))
             if any(size > budget.for_argument(smallest[name]) for name, size in sizes.items()):
                 return Attempt(case, Outcome.OVERSIZED)
+        budget = replace(budget, elements=budget.elements * case.steps) if case.has_steps else budget
         result = self._run(case, budget, judged)
         if result.outcome is Outcome.OVERSIZED:
             scaled = replace(budget, floor=self._cost(self._floor(case, keep, space)))
@@ -220,9 +221,9 @@ class Fitter:
 
     def _cost(self, floor: Case) -> Cost:
         options = {name: number for name, number in floor.options.items() if name in self.space.listed}
-        key = encode(Case(floor.dtype, floor.sizes, floor.leading, options=options))
+        key = encode(Case(floor.dtype, floor.sizes, floor.leading, options=options, steps=floor.steps))
         if key not in self._costs:
             gauge = Gauge()
-            self._run(self.space.plain(floor), gauge, judged=False)
+            self._run(replace(self.space.plain(floor), steps=floor.steps), gauge, judged=False)
             self._costs[key] = gauge.floor
         return self._costs[key]

@@ -63,6 +63,7 @@ def validate_case(description: Description, case: Case) -> None:
             name not in arguments or number >= arguments[name].options
             for name, number in case.options.items()
         ),
+        "it has more steps than the check": case.steps > description.settings.steps,
         f"the check has no example {case.example!r}": case.example not in ("", *examples),
     }
     for problem, found in problems.items():

@@ -70,7 +70,7 @@ class Growth:
     def __init__(self, fitter: Fitter) -> None:
         self.fitter, self.space = fitter, fitter.space
         self._capped: list[CappedDim] = []
-        self._steps = {dim: self._step(dim) for dim in self.space.free}
+        self._steps = {dim: self._step(dim) for dim in self.space.growing}
         self._linked: dict[ExtentSite, set[str]] = {}  # the dims that are known to move each site
         self._most_ragged: dict[ExtentSite, int] = {}
         self._counted = 0  # the cases of the history that are in `_most_ragged`
@@ -78,13 +78,13 @@ class Growth:
 
     def run(self) -> list[CappedDim]:
         """Run the search, and return the dims that could not get past one tile."""
-        if not self.fitter.compared or not self.space.free:
+        if not self.fitter.compared or not self.space.growing:
             return []
         base = self._base(self.fitter.compared)
         tried: set[ExtentSite] = set()
         while base is not None:
             tried |= base.extents.sites.keys()
-            for dim in filter(base.case.has_dim, self.space.free):
+            for dim in filter(base.case.has_dim, self.space.growing):
                 self._grow_dim(base, dim)
                 self._probe_far(base, dim)
             if self.space.profile.pairs:
@@ -116,7 +116,7 @@ class Growth:
         return self.space.domains[dim].nearest((-(-size // step) | 1) * step)
 
     def _is_ragged(self, case: Case) -> bool:
-        dim = max(self.space.free, key=case.size)
+        dim = max(self.space.growing, key=case.size)
         return case.size(dim) % (2 * self._steps[dim]) != 0 or self.space.domains[dim].rule.power_of_two
 
     def _reached(self) -> dict[ExtentSite, int]:
@@ -141,7 +141,7 @@ class Growth:
         """A small case to grow from, as plain as the kernel accepts and, if possible, with no dim of 1."""
         cheapest = min(among, key=self.fitter.total_size).case
         twos = cheapest if cheapest.leading or LEADING not in self._steps else replace(cheapest, leading=(2,))
-        for dim in self.space.free:
+        for dim in self.space.growing:
             twos = resized(twos, dim, max(twos.size(dim), self.space.domains[dim].nearest(2)))
         for case in (self.space.plain(twos), self.space.plain(cheapest), twos, cheapest):
             result = self._probe(_single_call(case))
@@ -241,7 +241,7 @@ class Growth:
     def _grown(self, base: Case, dim: str, size: int) -> Attempt:
         """Probe the dim at `size`. If it must, take a power of two, grow equal dims too, or cut others."""
         power = 1 << size.bit_length()
-        equal = [other for other in self.space.free if base.size(other) == base.size(dim)]
+        equal = [other for other in self.space.growing if base.size(other) == base.size(dim)]
         refusal = None
         for dims, wanted in dict.fromkeys(itertools.product([(dim,), tuple(equal)], [size, power])):
             case = self.fitter.reseeded(base)
@@ -258,7 +258,7 @@ class Growth:
         return refusal or result  # after a refusal, it is not the cap that holds the dim back
 
     def _others_smallest(self, case: Case, *kept: str) -> Case:
-        for dim in self.space.free:
+        for dim in self.space.growing:
             if dim not in kept and case.has_dim(dim):
                 case = resized(case, dim, min(each.case.size(dim) or 1 for each in self.fitter.compared))
         return case
@@ -292,7 +292,7 @@ class Growth:
 
     def _grow_two_dims(self, base: Attempt) -> None:
         """Grow pairs, for a site that no dim moves alone, as in a kernel persistent only for long rows."""
-        pairs = itertools.permutations(self.space.free, 2)
+        pairs = itertools.permutations(self.space.growing, 2)
         for sizes, (first, second) in itertools.product(_TWO_AT_ONCE, pairs):
             wanted = self._open(base)
             is_linked = any(first in self._linked.get(site, ()) for site in wanted)
@@ -310,10 +310,10 @@ class Growth:
     def _grow_flat_axes(self, base: Attempt) -> None:
         """Give a grid axis that stands for several dims many tiles of each, beside two of another."""
         flat = {site: max(each.count, 1) for site, each in base.extents.sites.items() if each.is_flat}
-        if not flat or len(self.space.free) < 2:
+        if not flat or len(self.space.growing) < 2:
             return
         tiles: dict[ExtentSite, dict[str, int]] = {site: {} for site in flat}
-        for dim in filter(base.case.has_dim, self.space.free):
+        for dim in filter(base.case.has_dim, self.space.growing):
             result = self._grown(base.case, dim, self._ragged(dim, _WIDE))
             for site, programs in flat.items():
                 times = result.extents.sites.get(site, Extent(0)).count / programs

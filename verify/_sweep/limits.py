@@ -58,7 +58,7 @@ class Ladders:
             compared, key=lambda case: (not case.leading, extreme_sizes(case), self.elements(case))
         )
         self.base = replace(space.plain(smallest), layouts={}, values={}, dry=True)
-        free = [dim for dim in space.free if self.base.has_dim(dim)]
+        free = [dim for dim in space.growing if self.base.has_dim(dim)]
         self.directions = list(dict.fromkeys([*((dim,) for dim in free), tuple(free)])) if free else []
 
     def at(self, dims: Sequence[str], size: int) -> Case:
@@ -130,6 +130,7 @@ class LimitSearch:
         """The cases in which one dim that the check bounds is at its bound, and in which all are."""
         domains = self.ladders.space.description.domains
         bounded = [dim for dim, domain in domains.items() if domain.listed or domain.rule.at_most]
+        bounded = [dim for dim in bounded if dim not in self.ladders.space.lengths]
         for dims in [*([dim] for dim in bounded), bounded]:
             case = self.base
             for dim in dims:

@@ -2,12 +2,12 @@
 
 import torch
 
-from kverify._core.names import UPSTREAM, covers, unknown
+from kverify._core.names import UPSTREAM, unknown
 from kverify._describe.arguments import Argument, Metadata
 from kverify._describe.description import Description
 from kverify._describe.settings import ALL_TENSORS, Settings, allowed_by, names_in
 from kverify._describe.shapes import Shape
-from kverify._describe.specs import BlockTable, Buffer, CuSeqlens, Index, Tensor, Without
+from kverify._describe.specs import NUMEL, BlockTable, Buffer, CuSeqlens, Index, Tensor, Without
 from kverify._inputs.layouts import CONTIGUOUS, EXPANDED, LAYOUTS, layouts_for
 from kverify._inputs.values import EVERY_PATTERN, INTEGER_PATTERNS, NANS, NON_FINITE, NORMAL, PATTERNS, admits
 from kverify._sweep.profiles import Profile
@@ -46,7 +46,7 @@ def allowed_layouts(description: Description) -> dict[str, tuple[str, ...]]:
             restricted = (CONTIGUOUS,)
         # Expanding changes the values, and a write to an expanded tensor has no meaning.
         structured = argument is not None and _has_structure(argument)
-        written = any(covers(name, declared) for declared in description.settings.inplace)
+        written = description.may_write(name)
         dense = min(argument.dense, rank) if argument else 0
         allowed[name] = tuple(
             layout
@@ -99,6 +99,6 @@ def _has_structure(argument: Argument) -> bool:
 
 
 def _rank(shape: Shape | None, leading: int) -> int:
-    if shape is None:
+    if shape is None or shape.text == NUMEL:
         return 3
     return max(len(shape.sizes) + leading, 3) if shape.leading else len(shape.sizes)

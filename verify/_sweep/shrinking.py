@@ -56,6 +56,7 @@ def _simpler(space: Space, case: Case) -> Iterator[Case]:
         return
     yield replace(case, compiled=False)
     yield replace(case, **_PLAIN_MODE)
+    yield from (replace(case, steps=steps) for steps in (0, *_SIZES[1:]) if steps < case.steps)
     for dim in sorted(space.domains, key=case.size, reverse=True):  # small cases make the rest cheap
         yield from (smaller for smaller in _smaller(space, case, dim) if smaller.size(dim) <= 3)
     yield from (plainer for _, plainer in plainer_cases(space, case))

@@ -51,6 +51,8 @@ SIZE_CLASSES: dict[str, Sequence[int]] = {
 }
 # A case has at most one dim of these classes, and its other dims are small.
 EXCLUSIVE = ("long", "longest", "past 2^15", "past 2^16", "empty")
+_LIST_CLASSES = ("small", "one", "two")  # of a list's length. Longer lists have a few cases of their own
+_SHORT_LIST = 7
 _EXTREME = ("past 2^15", "past 2^16", "empty")
 _MOST_NEIGHBOURS = 2000  # of a case, among which one that meets the condition is looked for
 
@@ -65,6 +67,7 @@ class Space:
             self.domains[LEADING] = Domain()
         shapes = [argument.shape for argument in description.arguments.values() if argument.shape]
         self.innermost = {name for shape in shapes for name in shape.innermost}
+        self.lengths = description.lengths
         self.inner = [name for name in self.domains if name in self.innermost]
         self.outer = [name for name in self.domains if name not in self.innermost]
         self.classes = {name: self._size_classes(name) for name in self.domains}
@@ -83,6 +86,11 @@ class Space:
     def free(self) -> list[str]:
         """The dims whose sizes are not listed."""
         return [name for name, domain in self.domains.items() if not domain.listed]
+
+    @property
+    def growing(self) -> list[str]:
+        """Those of them that are sizes of tensors, and no lengths of lists."""
+        return [name for name in self.free if name not in self.lengths]
 
     @property
     def levels(self) -> list[FactorLevel]:
@@ -108,7 +116,8 @@ class Space:
         if domain.listed:
             return {size: (size,) for size in domain.listed}
         classes: dict[Level, Sequence[int]] = {}
-        for name, sizes in SIZE_CLASSES.items():
+        for name in _LIST_CLASSES if dim in self.lengths else SIZE_CLASSES:
+            sizes = SIZE_CLASSES[name]
             # In an op with many dims, a very long batch costs much and tells little.
             costly = name == "longest" and dim not in self.innermost and len(self.domains) > 3
             if (name in _EXTREME or costly) and not self.profile.extremes:
@@ -184,6 +193,7 @@ class Space:
     ) -> Case:
         """The template with these fields. `rank` is a level of `RANK`, and the defaults are left out."""
         leading: tuple[int, ...] = ()
+        sizes = {name: self._short(name, size) for name, size in sizes.items()}
         if self.description.leading:
             leading = self.description.leading[rank]
         elif LEADING in sizes and rank:
@@ -196,6 +206,13 @@ class Space:
             values={name: pattern for name, pattern in values.items() if pattern != NORMAL},
             options={name: number for name, number in options.items() if number},
         )
+
+    def _short(self, dim: str, size: int) -> int:
+        """The size itself, unless it is that of a long list which the check does not ask for."""
+        domain = self.domains[dim]
+        if dim not in self.lengths or domain.listed or size <= domain.smallest + 2 * _SHORT_LIST:
+            return size
+        return domain.nearest(domain.smallest + size % _SHORT_LIST)
 
     def values(self, pattern: str, focus: str = ALL_TENSORS) -> dict[str, str]:
         """Each float tensor's pattern, when `pattern` goes to the `focus` or else to the arguments."""
@@ -286,7 +303,9 @@ class Space:
         movable = [
             name
             for name, domain in self.domains.items()
-            if domain.halved(sizes[name]) < sizes[name] and not (name in keep and domain.listed)
+            if domain.halved(sizes[name]) < sizes[name]
+            and not (name in keep and domain.listed)
+            and name not in self.lengths
         ]
         spare = [name for name in movable if name not in keep]
         if above_two := [name for name in spare if sizes[name] > 2]:

@@ -51,7 +51,7 @@ class TilePairing:
         return [each for each in self.fitter.compared if each.extents.sites.get(site, Extent(0)).count > 1]
 
     def _has_dim_of_one(self, case: Case) -> bool:
-        return any(case.size(dim) == 1 for dim in self.space.free)
+        return any(case.size(dim) == 1 for dim in self.space.growing)
 
     def _levels(self, result: Attempt) -> Iterator[FactorLevel]:
         space, case = self.space, result.case
@@ -94,7 +94,7 @@ class TilePairing:
 
     def _grown_to_several(self, site: ExtentSite, case: Case) -> Case | None:
         """The case, with its longest dim grown as far as it takes for a second program or trip."""
-        dim = max(self.space.free, key=case.size)
+        dim = max(self.space.growing, key=case.size)
         for times in _FURTHER:
             grown = resized(case, dim, self._ragged(dim, times * case.size(dim))) if times > 1 else case
             result = self.fitter.probe(grown, CAP)

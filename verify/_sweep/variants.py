@@ -5,10 +5,11 @@ Starting from cases that were compared avoids the kernel's refusals.
 
 import itertools
 import math
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from kverify._core.names import LEADING
+from kverify._core.names import LEADING, UPSTREAM
 from kverify._inputs.case import Case
 from kverify._inputs.layouts import FAR
 from kverify._inputs.values import NORMAL
@@ -75,12 +76,18 @@ def variants(
     if not compared:
         return []
     profile = space.profile
+    if space.lengths:  # of a list of results, the first two stand for all
+        outputs = [name for name in outputs if not re.search(r"\.(\d\d+|[2-9])$", name)]
     best = sorted(compared, key=priority)[: 8 * profile.variants]
     turn = itertools.cycle(best)
     cases = [replace(next(turn), no_grad=True) for _ in range(profile.variants)]
     for _ in range((profile.variants + 1) // 2):
         cases += [replace(next(turn), frozen=names) for names in _omissions(space.description.differentiable)]
         cases += [replace(next(turn), unused=names) for names in _omissions(outputs)]
+    if space.description.settings.grad_order > 1:  # a usual penalty has a constant upstream, and one gradient
+        gradients = [f"grad.{name}" for name in space.description.differentiable]
+        cases += [replace(next(turn), frozen=(UPSTREAM,)) for _ in range(profile.variants)]
+        cases += [replace(next(turn), unused=names) for names in _omissions(gradients)]
     cases += [replace(next(turn), earlier_calls=1, no_grad=no_grad) for no_grad in (False, True)]
     if outputs and space.description.settings.kernel_backward is None:
         cases.append(replace(next(turn), interleaved=True))

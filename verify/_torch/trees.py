@@ -14,6 +14,10 @@ from kverify.errors import DescriptionError
 _Ancestors = tuple[tuple[int, str], ...]  # the id and the name of each container around a node
 
 
+class NamedOutputs(dict[str, Any]):
+    """Results that have their names already."""
+
+
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str, above: _Ancestors = ()) -> Any:
     """Rebuild the tuples, lists, dicts and `ModuleArg`s of `tree` around `function(name, leaf)`."""
     if isinstance(tree, ModuleArg):
@@ -45,6 +49,8 @@ def leaves(tree: Any, name: str, *, into_modules: bool = True, above: _Ancestors
 
 def named_outputs(result: Any) -> dict[str, Any]:
     """What a call returned, by name, without the Nones."""
+    if isinstance(result, NamedOutputs):
+        return dict(result)
     try:
         found = leaves(_dataclass_as_dict(result), "out")
     except DescriptionError as error:

@@ -264,21 +264,28 @@ def _by_address(
     frame: Frame, op: Op, fmt: ElementFormat, kind: AccessKind, pointer: Pointer, left: Array
 ) -> Iterator[Access]:
     width = pointer.width
-    while left.any():
-        first = pointer.offsets[left][:1]
+    lanes = np.flatnonzero(left)
+    addresses = pointer.offsets[left]
+    while len(lanes):
+        first = addresses[:1]
         candidates = pointer.regions or [frame.run.memory.region_at(int(first[0]) * width, width)]
         for region in filter(None, candidates):
             origin = region.storage.address // width
             if region.holds(first - origin, width)[0]:
                 break
         else:
+            left = np.zeros(left.shape, np.bool_)
+            left.reshape(-1)[lanes] = True
+            if not pointer.regions and (found := candidates[0]) and not is_misaligned(first)[0]:
+                place = found.describe_outside(int(first[0]) - found.storage.address // width, width)
+                raise MemoryFault(frame.run.message(op, f"{frame.program_at(left)} {kind.value} {place}"))
             names = " and ".join(region.name for region in pointer.regions) or "every live tensor"
             place = "a misaligned address" if is_misaligned(first)[0] else f"out of bounds of {names}"
             raise MemoryFault(frame.run.message(op, f"{frame.program_at(left)} {kind.value} {place}"))
-        offsets = pointer.offsets - origin
-        live = left & region.holds(offsets, width)
-        yield Access(frame, op, fmt, kind, region, Pointer((region,), offsets, width), live)
-        left = left & ~live
+        inside, live = region.holds(addresses - origin, width), np.zeros(left.shape, np.bool_)
+        live.reshape(-1)[lanes[inside]] = True
+        yield Access(frame, op, fmt, kind, region, Pointer((region,), pointer.offsets - origin, width), live)
+        lanes, addresses = lanes[~inside], addresses[~inside]
 
 
 def _tracked_write(access: Access, bits: Array) -> None:

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import numpy as np
 import torch
 
+from kverify._torch.guarded_views import GUARDED_VIEWS
 from kverify._torch.poison import POISON_BITS
 from kverify._torch.wide_copies import WideCopies, flat_view
 from kverify._triton.interpreter.formats import Array, ElementFormat, bits_of_width
@@ -215,12 +216,16 @@ class LaunchMemory:
         return Region(name, storage, Layout.of(tensor), dtype)
 
     def region_at(self, address: int, width: int) -> Region | None:
-        """All of the live storage that holds an address which a kernel made from an integer."""
+        """The input, or else the whole storage, at an address that a kernel made from an integer."""
         for source in self._live_storages():
             if source.device.type != "meta" and 0 <= address - source.data_ptr() < source.nbytes():
                 storage = self._storage(source, self._writes_through_tables)
-                layout = Layout(0, (storage.nbytes // width,), (1,), width)
-                return self._found.setdefault(storage, Region("<tensor in a table>", storage, layout, None))
+                if storage not in self._found:
+                    name, layout = "<tensor in a table>", Layout(0, (storage.nbytes // width,), (1,), width)
+                    if (view := GUARDED_VIEWS.get(source)) is not None:
+                        name, layout = view.name, Layout(view.start, view.shape, view.strides, view.width)
+                    self._found[storage] = Region(name, storage, layout, None)
+                return self._found[storage]
         return None
 
     def undo(self) -> None:
