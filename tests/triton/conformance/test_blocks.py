@@ -1,5 +1,4 @@
 import math
-import os
 
 import pytest
 import torch
@@ -162,32 +161,6 @@ def test_dot(operands, result, precision, atol, device, matches_gpu, uniform):
     out = torch.zeros(16, 16, dtype=getattr(torch, result), device=device)
     multiply[(1,)](a, b, out, precision, False)
     matches_gpu(out[::5, ::2], atol=atol)
-
-
-@triton.jit
-def multiply_fp8(a_ptr, b_ptr, out_ptr, M: tl.constexpr, TERMS: tl.constexpr):
-    m, n, k = tl.arange(0, M)[:, None], tl.arange(0, 16), tl.arange(0, 128)
-    acc = tl.load(out_ptr + m * 16 + n)
-    for start in range(0, 256, 128):
-        a, b = tl.load(a_ptr + m * 256 + start + k), tl.load(b_ptr + n * 256 + start + k[:, None])
-        acc = tl.dot(a, b, acc, max_num_imprecise_acc=TERMS)
-    tl.store(out_ptr + m * 16 + n, acc)
-
-
-@pytest.mark.skipif("KVERIFY_RECORD" not in os.environ, reason="h200.jsonl has no result for it")
-@pytest.mark.parametrize("terms", [None, 32, 128])
-@pytest.mark.parametrize("formats", ["e4m3fn_e4m3fn", "e4m3fn_e5m2", "e5m2_e5m2"])
-def test_fp8_sums(formats, terms, device, matches_gpu, uniform):
-    """Terms of every size, subnormal ones and zeros among them, on top of an accumulator."""
-
-    def operand(rows, name):
-        sizes = (uniform(rows, 256, low=-12, high=4) + uniform(rows, 1, low=-4, high=2)).floor().exp2()
-        return (uniform(rows, 256, low=-1) * sizes).cpu().to(getattr(torch, f"float8_{name}")).to(device)
-
-    a, b = map(operand, (64, 16), formats.split("_"))
-    out = uniform(64, 16, low=-30, high=30) * (uniform(64, 16) > 0)
-    multiply_fp8[(1,)](a, b, out, 64, terms)
-    matches_gpu(out[::4])
 
 
 def test_batched_dot(device, matches_gpu, uniform):

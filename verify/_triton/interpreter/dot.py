@@ -97,7 +97,8 @@ def _dot(op: Op, _: Translation) -> Effect:
 
     def dot(frame: Frame, a: Value, b: Value, accumulator: Value) -> list[Value]:
         frame.run.trace.tf32 |= usual is _tf32
-        product = _narrow_sum(frame, op, terms) or usual
+        imprecise = terms if fp8_sums.has_enough(frame.run.threads.warp_count) else 0
+        product = _narrow_sum(frame, op, imprecise) or usual
         result = product(filled(plain(a), a_shape), filled(plain(b), b_shape), plain(accumulator))
         marks = [
             operand.marks.max(axis, keepdims=True)

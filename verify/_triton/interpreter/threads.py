@@ -50,6 +50,7 @@ class Threads:
         self, ops: Sequence[Op], facts: Facts, warps: Warps | None, shared: Collection[Storage], programs: int
     ) -> None:
         self._ops, self._facts, self._shared = ops, facts, shared
+        self.warp_count = warps.count if warps else None
         self._warps = warps if warps and warps.count > 1 else None
         self._accesses: list[Op] = []
         self._shadows: dict[tuple[Storage, int, str], Array] = {}
