@@ -32,11 +32,12 @@ def test_links(page):
     [
         ("arguments.md", list(SettingsDict.__annotations__)),
         ("sweep.md", [*LAYOUTS, *PATTERNS]),
-        ("ops.md", [*kv.references.__all__, *kv.kernels.__all__]),
+        ("ops.md", kv.kernels.__all__),
+        ("ops.md references.md random.md", kv.references.__all__),
     ],
 )
 def test_a_page_names_all_that_it_is_about(page, names):
-    text = (ROOT / "docs" / page).read_text()
+    text = "".join((ROOT / "docs" / each).read_text() for each in page.split())
     assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
 
 

@@ -18,6 +18,8 @@ class Finding:
     is_stateful: bool = False  # whether the result depends on earlier calls
     in_slice: bool = False  # whether it was found in one slice of a large case, and the later ones not judged
     out_of_memory: bool = False
+    is_statistical: bool = False  # whether it rests on many calls of a random kernel
+    is_marginal: bool = False  # whether the same fault may go unseen with other draws of a random kernel
     cause: Cause | None = None  # of wrong values, where it is known
     stray_read: str | None = None  # the Triton kernel's pointer that was read out of bounds
 

@@ -15,6 +15,7 @@ Shard = tuple[int, int]  # I of N, from 1
 CheckKey = tuple[str, str]  # a check's name and dtype
 _SKIPPED = "skipped: "
 _OLD_GRADIENTS = ("gradients: not ", "gradients: only ")  # in reports from before `gradients_left_out`
+BY_DISTRIBUTION = "distribution"  # the bound of a random tensor, which has no error to measure
 RELATIVE_FLOOR = 0.01  # of a tensor's rms value: the least that a relative error is divided by
 ULP_EDGES = tuple(2.0**power for power in range(-1, 11))  # each ends a bin, and one more bin takes the rest
 HEAT_EDGES = (0.25, 1, 4, 16, 64, 256)  # in tolerances, likewise. One more bin is for NaN and infinity.
@@ -54,11 +55,17 @@ class TensorResult(Metrics):
     test: str = ""  # the one that set `tolerance_used`
     formula_error: float = math.nan  # the worst norm-relative error without roundings
     formula_cases: int = 0  # those in which it could be measured
+    detectable: float = math.nan  # if it is random, the least shift in its mean rank that would have failed
     idioms: Sequence[str] = ()  # the patterns in the reference that its tolerance allows for
     # By dim: size, norm_rel, tolerance and tolerance_used.
     by_size: Mapping[str, Sequence[tuple[int, float, float, float]]] = field(default_factory=dict)
     probes: Mapping[str, float] = field(default_factory=dict)  # norm_rel, in cases that every seed runs
     case_digest: str = ""  # equal for equal lists of cases
+
+    @property
+    def has_errors(self) -> bool:
+        """False if only its distribution was judged."""
+        return self.bound != BY_DISTRIBUTION
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from kverify._core.names import LEADING, SAVED, UPSTREAM, covers
+from kverify._core.names import LEADING, SAVED, SECOND, UPSTREAM, covers
 from kverify._core.results import Exclusion
 from kverify._describe.arguments import OneOf
 from kverify._describe.description import Description
@@ -214,7 +214,10 @@ def whole_tensor(description: Description, failure: Failure) -> Narrowing | None
     finding, grad = failure.finding, description.settings.grad
     if finding.stray_read is not None:
         return _known(KnownFault("reads out of bounds", stray_read=finding.stray_read))
-    if finding.kind == "gradient" and not str(finding.tensor).startswith("grad."):
+    is_missing = finding.kind == "gradient" and not str(finding.tensor).startswith("grad.")
+    if description.settings.grad_order > 1 and (is_missing or covers(SECOND, finding.tensor or "")):
+        return _setting("grad_order", lambda _: 1, Exclusion("grad_order", None, "is", ["1"]))
+    if is_missing:
         return _setting("grad", lambda _: False, Exclusion("grad", None, "is", ["False"]))
     name = (finding.tensor or "").removeprefix("grad.")
     if finding.is_stateful or name == (finding.tensor or "") or covers(UPSTREAM, finding.tensor or ""):

@@ -82,6 +82,7 @@ def simplification_hints(space: Space, case: Case, passes: Passes) -> Iterator[s
 def size_hints(space: Space, case: Case, passes: Passes) -> list[str]:
     """The dims that pass at a round size: each alone or, failing that, all together."""
     ragged = [dim for dim in space.domains if case.size(dim) % TILE and (dim != LEADING or case.leading)]
+    ragged = [dim for dim in ragged if dim not in space.lengths]
 
     def hint(dims: Sequence[str]) -> list[str]:
         names = ["the last leading dim" if dim == LEADING else dim for dim in dims]

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
@@ -12,6 +12,8 @@ import torch
 from kverify._core.findings import Finding
 from kverify._describe.description import Description
 from kverify._describe.pair import Pair
+from kverify._engine.randomness.calls import seeded, with_one_backward
+from kverify._engine.randomness.judge import judge_random
 from kverify._execute.execute import Observed, execute
 from kverify._execute.kernel_choices import with_choices
 from kverify._execute.unrounded import UnroundedResults, run_unrounded
@@ -24,12 +26,14 @@ from kverify._judge.scope import Scope, nan_from_finite, nan_survives_nudge, sco
 from kverify._judge.slices import SliceJudge
 from kverify._judge.tensor import TensorVerdict
 from kverify._judge.unrounded_runs import UnroundedRuns
+from kverify._oracle.draws import Draws, drawing
 from kverify._oracle.expected import PASS_BYTES, Expected
 from kverify._oracle.slices import Slices, Window, sliceable_dims
 from kverify._oracle.usual_sizes import UsualSizes
 from kverify._sweep.budgeting import Attempt
 from kverify._torch.budget import Budget, Meter, OverBudget, OverMemoryLimit, memory_error, total_memory
 from kverify._torch.devices import one_thread
+from kverify._torch.draws import ForcedDraws, forcing, seed_torch
 from kverify._torch.wide_copies import Rounding
 from kverify._triton import Extents, Launches, limiting_lanes
 from kverify.errors import DescriptionError, OracleError, UnsupportedError
@@ -62,6 +66,9 @@ class CaseVerdict:
     waived: Sequence[
         str
     ] = ()  # gradients that the kernel does not give, and that its examples do not require
+    # Only if the reference is random: by result, the shift in its mean rank that would have been found.
+    detectable: Mapping[str, float] | None = None
+    has_samples: bool = False  # whether the reference draws more than masks
 
     @property
     def extents(self) -> Extents:
@@ -80,6 +87,7 @@ class PreparedCase:
         self.pair, self.inputs, self.device, self.budget = pair, inputs, device, budget
         # For small tensors, launching float64 ops on a GPU takes longer than a CPU needs for them.
         self._oracle_device = torch.device(device if inputs.is_large else "cpu")
+        self._draws, self._seed = Draws(inputs.case.seed), inputs.case.seed  # of the two sides
 
     @cached_property
     def oracle(self) -> Expected | Slices:
@@ -100,7 +108,16 @@ class PreparedCase:
                     return whole
                 del whole
             device = torch.device(self.device)
-            return Slices(pair, inputs, device, _memory_limit(device))
+            if not self.is_random:
+                slices = Slices(pair, inputs, device, _memory_limit(device))
+                if not self.is_random:
+                    return slices
+            return Expected(pair, inputs, device, Meter(room=_memory_limit(device)))
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the reference has been seen to draw random numbers."""
+        return bool(self._draws.made)
 
     @cached_property
     def scope(self) -> Scope | None:
@@ -118,7 +135,11 @@ class PreparedCase:
             oracle = self.oracle
             if isinstance(oracle, Expected) and self.scope is None:
                 return None
-            observed = execute(pair or self.pair, self.inputs, self._upstream, self._written, self.device)
+            seed_torch(self._seed)  # so that a replay repeats the draws, also at a dropout rate of 0
+            with self._forcing():
+                observed = execute(
+                    pair or self.pair, self._seeded(), self._upstream, self._written, self.device
+                )
         if isinstance(oracle, Slices) and self.device == "cuda":
             torch.cuda.empty_cache()  # what the kernel held, which other workers may need
         return observed
@@ -136,17 +157,45 @@ class PreparedCase:
                 return CaseVerdict(
                     Outcome.UNDEFINED, tensor_names=oracle.tensor_names, reference_nan=nan_from_finite(oracle)
                 )
-            for most in (_UNROUNDED[self.device], _UNROUNDED_AFTER_FAILURE):
-                runs = self._unrounded_runs(pair, observed, most)
-                comparison = compare(observed, _with_pair(oracle, pair), scope, not_fused, runs)
-                if self._extent <= most or not any(each.kind == "values" for each in comparison[1]):
-                    break
-            verdict = replace(self._verdict(observed, comparison), unrounded=runs)
+            verdict = self._judge_whole(observed, _with_pair(oracle, pair), scope, not_fused)
             if not scope.undefined or verdict.outcome is not Outcome.COMPARED:
                 return verdict
             names = nan_from_finite(oracle)
             lasting = (x for x in names if _is_ordinary(self.inputs.case) and nan_survives_nudge(oracle, x))
             return replace(verdict, reference_nan=names, nan_gradient=next(lasting, None))
+
+    def _judge_whole(
+        self, observed: Observed, oracle: Expected, scope: Scope, not_fused: Collection[str]
+    ) -> CaseVerdict:
+        if not self.is_random:
+            return self._judge_values(observed, oracle, scope, not_fused)
+
+        def forced(draws: Draws, forced: ForcedDraws, seed: int) -> _ForcedCase:
+            return _ForcedCase(self, with_one_backward(oracle.pair), not_fused, (draws, forced, seed))
+
+        call = self._upstream, self._written, self.device
+        found = judge_random(observed, oracle, scope, self._draws.made, call, forced)
+        verdict = self._verdict(observed, (found.tensors, found.findings))
+        return replace(
+            verdict, unrounded=found.unrounded, detectable=found.detectable, has_samples=found.has_samples
+        )
+
+    def _judge_values(
+        self, observed: Observed, oracle: Expected, scope: Scope, not_fused: Collection[str]
+    ) -> CaseVerdict:
+        for most in (_UNROUNDED[self.device], _UNROUNDED_AFTER_FAILURE):
+            runs = self._unrounded_runs(oracle.pair, observed, most)
+            comparison = compare(observed, oracle, scope, not_fused, runs)
+            if self._extent <= most or not any(each.kind == "values" for each in comparison[1]):
+                break
+        return replace(self._verdict(observed, comparison), unrounded=runs)
+
+    def _seeded(self) -> Inputs:
+        return seeded(self.inputs, self._seed) if self.is_random else self.inputs
+
+    def _forcing(self) -> AbstractContextManager[None]:
+        """The context of each call of the kernel."""
+        return nullcontext()
 
     def compare(self, not_fused: Collection[str] = (), pair: Pair | None = None) -> CaseVerdict:
         """Run the kernel, and judge what it returned."""
@@ -220,8 +269,10 @@ class PreparedCase:
         def run(rounding: Rounding) -> UnroundedResults:
             if self._extent > most_elements:
                 return UnroundedResults({}, TOO_LARGE)
-            with one_thread(unless=self.inputs.is_large):
-                return run_unrounded(pair, self.inputs, upstream, self._written, self.device, rounding, tuned)
+            with one_thread(unless=self.inputs.is_large), self._forcing():
+                return run_unrounded(
+                    pair, self._seeded(), upstream, self._written, self.device, rounding, tuned
+                )
 
         operand = policy_for(pair.settings, self.inputs.case.dtype, "fused").operand
         return UnroundedRuns(run, operand, self._usual_sizes, pair.settings.fast_accum)
@@ -288,13 +339,32 @@ class PreparedCase:
     def _working(self) -> Iterator[None]:
         """Keep small work to one thread, and say what to do if the oracle does not fit in memory."""
         try:
-            with one_thread(unless=self.inputs.is_large):
+            with one_thread(unless=self.inputs.is_large), drawing(self._draws):
                 yield
         except OverMemoryLimit as over:
             device = torch.device(self.device) if sliceable_dims(self.inputs) else self._oracle_device
             advice = "Name the dims that it can be cut along, as in independent=['B'], or make it smaller."
             needed = _WITH_SAMPLES * over.args[0]
             raise memory_error("its float64 reference takes", needed, device, advice) from None
+
+
+class _ForcedCase(PreparedCase):
+    """A random case in which both sides' draws are forced, so that its values can be compared."""
+
+    def __init__(
+        self, case: PreparedCase, pair: Pair, not_fused: Collection[str], how: tuple[Draws, ForcedDraws, int]
+    ) -> None:
+        inputs = replace(case.inputs, case=replace(case.inputs.case, compiled=False))
+        super().__init__(pair, inputs, case.device)
+        self._not_fused, (self._draws, self._forced, self._seed) = not_fused, how
+
+    def verdict(self, observed: Observed) -> CaseVerdict:
+        return self.judge(observed, self._not_fused)
+
+    _judge_whole = PreparedCase._judge_values
+
+    def _forcing(self) -> AbstractContextManager[None]:
+        return forcing(self._forced)
 
 
 # Takes the place of `PreparedCase.compare` in each case of a sweep, to record it or to judge it otherwise.

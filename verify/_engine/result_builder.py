@@ -12,7 +12,16 @@ import torch
 
 from kverify._core.findings import Finding, FindingKind
 from kverify._core.names import CUSTOM_JUDGE, LEADING, PRECISIONS, UPSTREAM, covers
-from kverify._core.results import CheckResult, Metrics, Problem, Status, TensorResult, paragraph, severity
+from kverify._core.results import (
+    BY_DISTRIBUTION,
+    CheckResult,
+    Metrics,
+    Problem,
+    Status,
+    TensorResult,
+    paragraph,
+    severity,
+)
 from kverify._describe.declarations import of_settings
 from kverify._describe.pair import Pair
 from kverify._engine.known_faults import Failure, KnownFaults, match_known_fault
@@ -38,7 +47,7 @@ _NOT_COMPARED = {
 }
 _MOSTLY_LOOSE = 0.5  # of a tensor's elements
 _WITHOUT_TRITON = 0.1  # of the cases may launch nothing, since a wrapper may answer the trivial ones itself
-_LOOSENESS = [*PRECISIONS, CUSTOM_JUDGE, "by hand", None]
+_LOOSENESS = [*PRECISIONS, BY_DISTRIBUTION, CUSTOM_JUDGE, "by hand", None]
 _LABELLED = 8  # cases that meet `fused`, after which a tensor is no longer tested for it
 _PROBES = 48
 _PROBE_ELEMENTS = (256, 32, 0)  # the more elements, the less a norm-relative error depends on the seed
@@ -181,8 +190,16 @@ class ResultBuilder:
     def _row(self, name: str) -> TensorResult:
         cases, verdicts = self.tally.cases[name], self.tally.verdicts[name]
         shrunk = self._shrunk.get(name, [])
-        row = _summed(name, [*cases, *(x for x, _ in shrunk)], [*verdicts, *(x for _, x in shrunk)])
-        return replace(row, cases=len(cases), formula_cases=min(row.formula_cases, len(cases)))
+        judged = [*zip(cases, verdicts, strict=True), *shrunk]
+        measured = [(case, each) for case, each in judged if each.bound != BY_DISTRIBUTION]
+        if not measured or any(each.finding and each.bound == BY_DISTRIBUTION for _, each in judged):
+            measured = [(case, each) for case, each in judged if each.bound == BY_DISTRIBUTION]
+        row = _summed(name, [case for case, _ in measured], [each for _, each in measured])
+        if row.bound == BY_DISTRIBUTION:
+            row = replace(row, by_size={}, probes={})
+        detectable = (self.tally.detectable or {}).get(name, math.nan)
+        formula_cases = min(row.formula_cases, len(cases))
+        return replace(row, cases=len(cases), formula_cases=formula_cases, detectable=detectable)
 
 
 class Tally:
@@ -206,6 +223,8 @@ class Tally:
         self.extents: dict[ExtentSite, int] = {}  # the most programs or trips, in a compared case
         self.largest: tuple[int, Case] | None = None  # the compared case with the most elements
         self.reference_nan: dict[str, Counter[str]] = {}  # by tensor: cases, by their finite inputs in words
+        self.detectable: dict[str, float] | None = None  # by tensor, once the reference has been random
+        self.has_samples = False  # whether it has drawn more than masks
         self.nan_gradients: dict[str, str] = {}  # by tensor: a case of ordinary inputs, in words
 
     @property
@@ -245,6 +264,8 @@ class Tally:
 
     def _labelled(self, name: str, verdict: TensorVerdict) -> TensorVerdict:
         """The verdict with its `met` label, for which only a tensor's first cases are tested."""
+        if verdict.bound == BY_DISTRIBUTION:
+            return verdict
         if self._met_fused[name] >= _LABELLED and verdict.precision == "eager":
             return replace(verdict, precision="fused")
         self._met_fused[name] += verdict.precision == "fused" and name not in self.not_fused
@@ -254,6 +275,10 @@ class Tally:
 
     def _add_compared(self, inputs: Inputs, verdict: CaseVerdict) -> None:
         self.tensor_names.update(verdict.tensor_names)
+        if verdict.detectable is not None:
+            least = self.detectable or {}
+            self.detectable = least | {n: min(x, least.get(n, x)) for n, x in verdict.detectable.items()}
+            self.has_samples |= verdict.has_samples
         self.levels.update(dict.fromkeys(_levels(inputs, verdict.upstream), 1))
         if verdict.launches and not verdict.launches.count:
             self.without_triton += 1
@@ -299,6 +324,9 @@ class Tally:
             notes.append(
                 f"{first_few(small)}: loses relative accuracy near 0, by under 1e-5 of what it usually holds"
             )
+        if self.detectable:
+            shifts = first_few([f"{shift:.2g} in {name}" for name, shift in self.detectable.items()])
+            notes.append(f"it is random. The least error in a rate or a mean rank that would fail: {shifts}")
         if idioms := {idiom for each in self.verdicts.values() for x in each for idiom in x.idioms}:
             notes.append(f"the tolerance allows for these idioms: {', '.join(sorted(idioms))}")
         of_kernel, of_reference = self.refusals - self.reference_refusals, self.reference_refusals

@@ -35,6 +35,7 @@ from kverify._sweep.budgeting import Attempt
 from kverify._sweep.database import FailureDatabase, validate_case
 from kverify._sweep.limits import Limits
 from kverify._sweep.profiles import PROFILES, Profile
+from kverify._sweep.repeated import run_repeated
 from kverify._sweep.space import Space
 from kverify._sweep.sweep import Sweep
 from kverify._sweep.variants import Tunings
@@ -175,6 +176,8 @@ class Runner:
                 self._run_remembered()
             with limiting_compiles(compiles), remembering_launches(), self._dry:
                 sweep.run()
+                if builder.tally.detectable is not None:
+                    run_repeated(sweep.fitter, sweep.covering.space, builder.tally.has_samples)
                 self._raise_unexplained()
             known_wrong = {fault.tensor for fault in builder.known.seen}
             weak = weakness(builder.tally, profile.min_compared, known_wrong, sweep.capped_dims)

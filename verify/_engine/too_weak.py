@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from kverify._core.findings import Finding
+from kverify._core.names import SECOND, UPSTREAM, covers, is_gradient
 from kverify._engine.result_builder import Tally
 from kverify._inputs.case import Outcome
 from kverify._sweep.growth import CappedDim
@@ -22,7 +23,7 @@ def weakness(
         if name in tally.unchecked:
             continue
         count = len(verdicts)
-        if name in known_wrong or (name.startswith("grad.") and known_wrong):
+        if name in known_wrong or (is_gradient(name) and known_wrong):
             needed = min(count, 1)
         else:
             needed = max(min(minimum, tally.tensor_names[name] // _SHARE), 1)
@@ -30,6 +31,10 @@ def weakness(
             how_often = f"compared in {count} cases, and needs {needed}" if count else "never compared"
             return _too_few(tally, name, f"{name} was {how_often}")
         with_power = sum(each.has_power for each in verdicts)
+        # A linear map has no second derivative by its input, though it has one by its upstream gradient.
+        may_vanish = covers(SECOND, name) and not covers(f"{SECOND}.{UPSTREAM}", name)
+        if may_vanish and all(each.is_zero for each in verdicts):
+            continue
         if needed and (not with_power or sum(each.has_power or each.is_zero for each in verdicts) < needed):
             where = f"all but {with_power} of {count} cases" if with_power else "every case"
             cause = "its true value is zero or smaller than its tolerance, whatever the inputs"

@@ -3,6 +3,7 @@
 None of these runs counts toward the check's result.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -38,6 +39,7 @@ from kverify.errors import KverifyError
 _ALLOWED = 2**25  # elements, in the large cases that shrink one failure, and again in those that explain it
 _SPARE_SIZES = (45, 21, 7, 5)  # in a roomier case, for the dims that the failure does not need
 _GROWTH = 76  # for the others. A case is mostly smallest at one past a tile, and this leaves 13 past one.
+_STATISTICAL_ATTEMPTS = 16  # to shrink a failure that takes dozens of calls to prove
 _CALLS = 4  # of the kernel in a case, at a generous guess: the real one, and those without roundings
 _DRIFTS = "a case that passed at first now fails, so the result depends on the calls before it, or on chance"
 
@@ -133,13 +135,19 @@ class FailureTriage:
     def shrink(self, first: Failure) -> Failure:
         """The same failure in the smallest case that shows it."""
         smallest, allowance = first, _Allowance(self.space)
+        attempts = iter(range(_STATISTICAL_ATTEMPTS)) if first.finding.is_statistical else itertools.count()
 
         def fails(case: Case) -> bool:
             nonlocal smallest
-            again = self._recurrence(first, case) if allowance.take(case) else None
-            smallest = again or smallest
-            return again is not None
+            may_run = next(attempts, None) is not None and allowance.take(case)
+            again = self._recurrence(first, case) if may_run else None
+            if again is None or again.finding.is_marginal:
+                return False
+            smallest = again
+            return True
 
+        if first.finding.is_marginal:  # a smaller case would show it by luck
+            return first
         shrink(self.space, first.inputs.case, fails)
         return self._with_earlier_calls(smallest) or smallest
 
@@ -160,7 +168,7 @@ class FailureTriage:
     def _hints(self, failure: Failure, changes: _Changes) -> list[str] | None:
         """The changes under which a failure passes. None if too few were tried to say that there is none."""
         finding, case = failure.finding, failure.inputs.case
-        if finding.is_stateful:
+        if finding.is_stateful or finding.is_statistical:  # a weaker case would pass by luck
             return None
         hints = list(precision_hints(self.builder.pair, failure, changes.passes_under))
         hints += simplification_hints(self.space, case, changes.passes)
@@ -176,6 +184,8 @@ class FailureTriage:
 
         `earlier` are the failures of the rounds before. Rounding that fails again needs a wider change.
         """
+        if failure.finding.is_marginal:
+            return None
         if failure.finding.cause == "rounding" and failure.finding.tensor in badly_rounded(earlier):
             return plain_values(self.space, failure) or whole_tensor(self.space.description, failure)
         changes = self._changes(failure)
@@ -247,7 +257,8 @@ class FailureTriage:
         finding, case, name = failure.finding, failure.inputs.case, failure.finding.tensor or ""
         cases, verdicts = self.builder.tally.cases.get(name, []), self.builder.tally.verdicts.get(name, [])
         passed = next((cases[i] for i, v in enumerate(verdicts) if v.has_power and not v.finding), None)
-        if finding.kind != "values" or finding.is_stateful or case.example or passed is None:
+        is_explained = finding.is_stateful or finding.is_statistical
+        if finding.kind != "values" or is_explained or case.example or passed is None:
             return None
         if self._recurrence(failure, passed):
             calls = sum(_CALLS + each.earlier_calls + each.interleaved for each in cases)
@@ -295,7 +306,8 @@ def _roomier(space: Space, case: Case) -> Case:
     if case.example:
         return case
     spare = iter(_SPARE_SIZES)
-    for dim in sorted(space.domains, key=lambda dim: dim not in space.innermost):
+    dims = [dim for dim in space.domains if dim not in space.lengths]
+    for dim in sorted(dims, key=lambda dim: dim not in space.innermost):
         size = case.size(dim)
         wanted = size + _GROWTH if size > 3 else next(spare, 3)
         case = resized(case, dim, max(size, space.domains[dim].nearest(wanted)))

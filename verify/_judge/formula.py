@@ -8,7 +8,7 @@ the kernel's constants cost, and by the noise that fp32 would give the reference
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -30,6 +30,7 @@ from kverify._oracle.policy import FINEST
 from kverify.errors import OracleError
 
 _SAMPLES, _COSTLY_SAMPLES = 8, 2
+_IN_FP32 = replace(FINEST, stores_state=False)
 
 Sides = Callable[[], torch.Tensor]  # gives a gradient's one-sided values
 
@@ -104,7 +105,8 @@ def _widenings(
     yield floor
     yield CONSTANTS_MARGIN * row_scale(runs.constants_cost(name).to(floor.device))
     with suppress(OracleError):  # an op whose noise has no model
-        deviations, _ = expected.deviations(name, FINEST, _COSTLY_SAMPLES if expected.is_costly else _SAMPLES)
+        policy = _IN_FP32 if expected.inputs.case.has_steps else FINEST
+        deviations, _ = expected.deviations(name, policy, _COSTLY_SAMPLES if expected.is_costly else _SAMPLES)
         yield SIGMAS * statistics.sigma_of(deviations)
     yield floor.new_tensor(FORMULA_FLOOR * runs.usual.at_scale(name))
 

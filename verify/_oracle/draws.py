@@ -1,6 +1,5 @@
 """Supplies the random numbers of a reference, so that each of its passes makes the same draws."""
 
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -27,7 +26,7 @@ from kverify._torch.draws import (
 from kverify.errors import OracleError
 
 _TOP = 1 - 2.0**-53
-_LEAST_LIKELY = math.exp(-100)  # below anything that fp32 holds as a normal number
+_TINY = 1e-300
 _COMPARISONS = ("gt", "ge", "lt", "le")
 
 
@@ -82,10 +81,10 @@ class InTurn(Draws):
     def values(self, func: OpOverload, args: Sequence[Any], drawn: torch.Tensor) -> torch.Tensor:
         name = traits_of(func).name
         if name == "multinomial":
-            counts = _is_possible(args[0]).cumsum(-1)
+            counts = (args[0] > 0).cumsum(-1)
             return (counts <= self.turn % counts[..., -1:]).sum(-1, keepdim=True).expand_as(drawn)
         if name == "exponential_":
-            drawn.fill_(1)[..., self.turn] = _LEAST_LIKELY
+            drawn.fill_(1)[..., self.turn] = _TINY
         elif name in UNIFORM_OPS:
             low, high = range_of(args)
             drawn.fill_((low + high) / 2)[..., self.turn // 2] = low + (high - low) * _TOP * (self.turn % 2)
@@ -199,17 +198,13 @@ def _make_valid(func: OpOverload, args: list[Any]) -> bool:
     return bool(is_valid)
 
 
-def _is_possible(probabilities: torch.Tensor) -> torch.Tensor:
-    return probabilities > _LEAST_LIKELY * probabilities.sum(-1, keepdim=True)
-
-
 def _describe(func: OpOverload, args: Sequence[Any], drawn: torch.Tensor) -> Draw:
     name, candidates, is_mask = traits_of(func).name, 0, False
     if name in BERNOULLI_OPS:
         p = torch.as_tensor(probability_of(func, args))
         is_mask = not p.numel() or bool(p.min() == p.max())
     elif name == "multinomial" and drawn.numel() and drawn.shape[-1] == 1:
-        candidates = int(_is_possible(args[0]).sum(-1).max())
+        candidates = int((args[0] > 0).sum(-1).max())
     elif (name == "exponential_" or name in UNIFORM_OPS) and drawn.ndim:
         candidates = drawn.shape[-1] * (2 if name in UNIFORM_OPS else 1)
     return Draw(name, tuple(drawn.shape), is_mask, candidates)

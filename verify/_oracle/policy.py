@@ -21,6 +21,7 @@ class PrecisionPolicy:
     fp8_terms: int = 0  # of a matmul, that may be summed as Hopper sums fp8 products
     keeps_exact: bool = False  # whether arithmetic that needs no rounding gets no noise
     matmuls_overflow: bool = False  # whether a matmul's 16-bit result may, as the kernel's in torch did
+    stores_state: bool = True  # whether state is rounded to its dtype between two steps
 
     @property
     def guesses_operands(self) -> bool:

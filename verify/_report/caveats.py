@@ -33,6 +33,8 @@ def _comparisons(result: CheckResult) -> Iterator[str]:
             by_count.setdefault(tensor.cases, []).append(tensor.name)
     for count, names in sorted(by_count.items()):
         yield f"{first_few(names)}: compared in {count} of {result.cases} cases"
+    for tensor in (tensor for tensor in result.tensors if tensor.detectable > 0):
+        yield f"{tensor.name} is random: a rate or a mean rank that is off by under {tensor.detectable:.2g} may pass"
     for reason, count in result.not_compared.items():
         yield f"{plural(count, 'case')} not compared: {reason}"
 

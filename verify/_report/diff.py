@@ -159,6 +159,8 @@ def _changes(old: CheckResult | None, new: CheckResult, same_cases: bool) -> Ite
             # The size of a known fault is noise.
             if (after := tensors.get(before.name)) is None or before.tolerance_used > 1:
                 continue
+            if not (before.has_errors and after.has_errors):
+                continue
             if grown := _growth(before, after, same_cases and old.device == new.device):
                 was, now = before.precision, after.precision
                 met = f"; it met {was}, and now {now}" if was and now and was != now else ""

@@ -30,7 +30,7 @@ LOOSER = (
 # The columns of a tensor's metrics: a heading of two lines, and the cell under it.
 METRICS: dict[tuple[str, str], Callable[[TensorResult], str]] = {
     ("", "cases"): lambda t: str(t.cases or "n/a"),
-    ("worst", "norm-rel"): lambda t: number(t.norm_rel),
+    ("worst", "norm-rel"): lambda t: _worst(t, t.norm_rel),
     ("its", "tolerance"): lambda t: _stored(t.tolerance),
     ("formula", "error"): lambda t: number(t.formula_error) if t.formula_cases else _stored(t.formula_error),
     ("median", "norm-rel"): lambda t: _error(t, t.median_norm_rel),
@@ -43,7 +43,7 @@ METRICS: dict[tuple[str, str], Callable[[TensorResult], str]] = {
     ("mean", "abs"): lambda t: _error(t, t.mean_abs),
     ("max", "rel"): lambda t: _error(t, t.max_rel),
     ("mean", "rel"): lambda t: _error(t, t.mean_rel),
-    ("max", "ulps"): lambda t: number(t.max_ulp),
+    ("max", "ulps"): lambda t: _worst(t, t.max_ulp),
     ("p99", "ulps"): lambda t: _error(t, t.p99_ulp),
     ("p50", "ulps"): lambda t: _error(t, t.p50_ulp),
     ("", "bias"): lambda t: _error(t, t.bias, sign="+"),
@@ -100,9 +100,14 @@ def _stored(value: float, sign: str = "") -> str:
     return number(value, sign) if math.isfinite(value) else "n/a"
 
 
+def _worst(tensor: TensorResult, value: float) -> str:
+    return number(value) if tensor.has_errors else "n/a"
+
+
 def _error(tensor: TensorResult, value: float, sign: str = "") -> str:
     """A metric that a stored report may lack, and that is NaN where the tensor's error is."""
-    return _stored(value, sign) if math.isfinite(tensor.norm_rel) else number(value, sign)
+    is_nan = tensor.has_errors and not math.isfinite(tensor.norm_rel)
+    return number(value, sign) if is_nan else _stored(value, sign)
 
 
 def percentage(share: float) -> str:

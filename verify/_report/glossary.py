@@ -26,7 +26,8 @@ METRICS = {
     "by test": "The test that used most of the tolerance: that of the worst element, the rms error, the "
     "bias, the offset, the scale of the row, the kernel's own roundings, or the formula.",
     "met": "The tightest precision met. rounded: the exact result, rounded. fused: as if computed in fp32 "
-    "and rounded once. eager: as if rounded after each op.",
+    "and rounded once. eager: as if rounded after each op. distribution: it is random, and was judged by "
+    "statistics alone.",
     "loose": "The share of elements whose tolerance exceeds their value, in the case where it was largest. "
     "The test of single elements would pass a 0 there.",
     "max abs": "The largest |error| of an element.",
@@ -52,6 +53,8 @@ DETAILS = {
     "pattern": "What the wrong elements have in common. It may come from a larger case.",
     "passes when": "Each single change to this case under which the failure is gone.",
     "changes tried": "The case was run again with one thing changed at a time.",
+    "draws": "With its random numbers forced, a kernel with dropout is compared value by value.",
+    "evidence": "The fresh calls that proved the difference, and the chance of a false alarm from them.",
     "replay": "The command that runs this one case again.",
 }
 # By the headings of `speeds.cells_of`.

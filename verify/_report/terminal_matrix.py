@@ -63,6 +63,8 @@ def _metrics(result: CheckResult) -> tuple[str, str, str] | None:
         return None
     if result.status != ("passed" if worst.tolerance_used <= 1 else "failed"):
         return None
-    error = max((tensor.norm_rel for tensor in result.tensors), key=severity)
-    ulps = max((tensor.max_ulp for tensor in result.tensors), key=severity)
+    if not (measured := [tensor for tensor in result.tensors if tensor.has_errors]):
+        return "random", "n/a", formatting.used_by(worst)
+    error = max((tensor.norm_rel for tensor in measured), key=severity)
+    ulps = max((tensor.max_ulp for tensor in measured), key=severity)
     return number(error), number(ulps), formatting.used_by(worst)

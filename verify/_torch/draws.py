@@ -69,7 +69,7 @@ FORCED: ContextVar[ForcedDraws | None] = ContextVar("forced", default=None)
 def seed_torch(seed: int, others: Sequence[torch.Generator] = ()) -> None:
     """Like `torch.manual_seed`, which would also leave a seed behind for a GPU that is not in use yet."""
     for generator in (torch.default_generator, *torch.cuda.default_generators):
-        generator.manual_seed(seed)
+        generator.manual_seed(seed % 2**63)
     for offset, generator in enumerate(others, 1):
         generator.manual_seed(seed + offset)
 

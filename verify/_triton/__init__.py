@@ -21,6 +21,7 @@ from kverify._triton.launchers import (
 )
 from kverify._triton.lowering import KernelSource, Lowered, remembering_launches
 from kverify._triton.session import (
+    STAND_IN_GENERATORS,
     building_context,
     import_context,
     interpret,
@@ -34,6 +35,7 @@ from kverify._triton.source_override import overriding_source
 __all__ = [
     "ASKS_FOR_REAL",
     "LOWERS_ON_GPU",
+    "STAND_IN_GENERATORS",
     "USE_REAL_AUTOTUNER",
     "Breakage",
     "Coverage",

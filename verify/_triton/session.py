@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kverify._core.patching import patched
+from kverify._torch.draws import FORCED
 from kverify._torch.dry import IS_DRY, BeforeStep
 from kverify._torch.global_state import uncompiled
 from kverify._torch.poison import poisoned_allocations
@@ -15,6 +16,7 @@ from kverify._triton.autotune import USE_REAL_AUTOTUNER, Tuning
 from kverify._triton.compile import fully_keyed, target_named
 from kverify._triton.dry_launcher import DryLauncher
 from kverify._triton.fake_cuda import faking_cuda
+from kverify._triton.fake_runtime import CUDA_ANSWERS
 from kverify._triton.internals import Autotuner, JITFunction
 from kverify._triton.interpret_env import FORWARD_TO_JIT
 from kverify._triton.interpreter.state import LaunchRules
@@ -22,6 +24,7 @@ from kverify._triton.launchers import CpuLauncher, GpuLauncher, Launches, SuiteL
 from kverify._triton.redirect import VIEW_BASES
 from kverify.errors import UsageError
 
+STAND_IN_GENERATORS: Sequence[torch.Generator] = CUDA_ANSWERS["default_generators"]
 _Launcher = CpuLauncher | DryLauncher | GpuLauncher | SuiteLauncher
 # Innermost last. It is shared by all threads, as CUDA runs a backward pass in a thread of its own.
 _launchers: list[_Launcher] = []
@@ -87,13 +90,16 @@ def watch(
         target_named(name)
     launches = Launches()
     tuning = Tuning(config, first_call, launches)
-    if device == "cuda":
+    launcher = CpuLauncher(
+        launches, LaunchRules(VIEW_BASES, results_are_checked=True, stray_reads=stray_reads), compile_for
+    )
+    if device == "cuda" and FORCED.get() is not None:  # only the CPU runner can force a draw
+        with _taken_over(launcher, tuning), uncompiled():
+            yield launches
+    elif device == "cuda":
         with _taken_over(GpuLauncher(launches, compile_for), tuning), fully_keyed():
             yield launches
     else:
-        launcher = CpuLauncher(
-            launches, LaunchRules(VIEW_BASES, results_are_checked=True, stray_reads=stray_reads), compile_for
-        )
         with _taken_over(launcher, tuning), faking_cuda(redirects=True, on_mix=launches.mixed_devices.append):
             yield launches
 

@@ -81,7 +81,8 @@ def describe_like(
     if (sizes := inference.example_sizes(description.dims)) is not None:
         text, description = described_by({**settings, "examples": dict_source({EXAMPLE: spec_source(sizes)})})
     asked = {f"grad.{name}": x.requires_grad for name, x in examples.tensors.items() if name not in own}
-    unasked = frozenset(name for name, is_asked in asked.items() if not is_asked and "grad" not in given)
+    needs_all = "grad" in given or description.settings.grad_order > 1
+    unasked = frozenset(name for name, is_asked in asked.items() if not is_asked and not needs_all)
     asks_any = any(each.requires_grad for each in examples.tensors.values())
     return _with(description, Inferred(text, tuple(inference.doubts), unasked, asks_any))
 
@@ -173,7 +174,7 @@ class _Inference:
             return itself
         is_passed = takes(self.kernel, name) or name not in defaults_of(self.prober.reference)
         choices = OptionSearch(self.prober, self.probe, self.kernel, name).run() if is_passed else [value]
-        if len(choices) == 1 and isinstance(value, bool | int | float | str | None):
+        if len(choices) == 1 and isinstance(value, bool | int | float | str | tuple | list | None):
             self._constant.append(name)
         sources = [
             literal(each) or (itself if each is value else f"type({itself})[{each.name!r}]")

@@ -11,6 +11,7 @@ from kverify._triton.interpreter import taint
 from kverify._triton.interpreter.analysis import facts_of
 from kverify._triton.interpreter.hints import hint_checks
 from kverify._triton.interpreter.ir import Block, Op
+from kverify._triton.interpreter.philox import philox_values, with_forcing
 from kverify._triton.interpreter.state import Body, Effect, Frame
 from kverify._triton.interpreter.values import Tainted, Value, merge_rows
 from kverify.errors import UnsupportedError
@@ -37,6 +38,7 @@ class Translation:
         self._functions = functions
         self._instructions = instructions
         self._bodies: dict[str, Body] = {}
+        self._philox = philox_values(functions)
         self._uses = Counter(name for f in functions.values() for op in f.walk() for name in op.operands)
 
     def function(self, name: str) -> Body:
@@ -63,6 +65,8 @@ class Translation:
                 left[name] -= 1
                 if not left[name] and name not in self.constants:
                     dead.append(name)
+            if step is not None and op.results and op.results[0] in self._philox:
+                step = with_forcing(op, step, self._philox[op.results[0]])
             if step is not None:
                 steps.append((step, dead))
             steps += [(check, []) for check in hint_checks(op)]

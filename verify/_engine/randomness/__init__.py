@@ -1,0 +1,1 @@
+"""Runs and judges a case whose reference draws random numbers."""

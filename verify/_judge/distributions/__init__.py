@@ -1,0 +1,1 @@
+"""Compares the results of a random kernel with those of its reference, as distributions."""
