@@ -81,7 +81,7 @@ class InTurn(Draws):
     def values(self, func: OpOverload, args: Sequence[Any], drawn: torch.Tensor) -> torch.Tensor:
         name = traits_of(func).name
         if name == "multinomial":
-            counts = (args[0] > 0).cumsum(-1)
+            counts: torch.Tensor = (args[0] > 0).cumsum(-1)
             return (counts <= self.turn % counts[..., -1:]).sum(-1, keepdim=True).expand_as(drawn)
         if name == "exponential_":
             drawn.fill_(1)[..., self.turn] = _TINY
@@ -168,7 +168,7 @@ def _on_cpu(x: torch.Tensor) -> torch.Tensor:
 def _run_seeded(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], seed: int) -> torch.Tensor:
     """Run the op on the CPU, in float64. Not every op takes a generator, so it borrows the global one."""
     dtype = kwargs.get("dtype")
-    changes = {"device": torch.device("cpu"), "generator": None}
+    changes: dict[str, Any] = {"device": torch.device("cpu"), "generator": None}
     changes |= {"dtype": torch.float64} if dtype and dtype.is_floating_point else {}
     state = torch.default_generator.get_state()
     try:

@@ -34,7 +34,7 @@ def _comparisons(result: CheckResult) -> Iterator[str]:
     for count, names in sorted(by_count.items()):
         yield f"{first_few(names)}: compared in {count} of {result.cases} cases"
     for tensor in (tensor for tensor in result.tensors if tensor.detectable > 0):
-        yield f"{tensor.name} is random: a rate or a mean rank that is off by under {tensor.detectable:.2g} may pass"
+        yield f"{tensor.name} is random: its rate or mean rank may be off by {tensor.detectable:.2g}"
     for reason, count in result.not_compared.items():
         yield f"{plural(count, 'case')} not compared: {reason}"
 

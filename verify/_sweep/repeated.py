@@ -23,7 +23,7 @@ _PEAKED = ("huge", NEG_INF)
 
 
 def run_repeated(fitter: Fitter, space: Space, samples: bool) -> None:
-    """Run them, if any case has been compared. `samples` says whether the op has a result that is an index."""
+    """Run them, if any case was compared. `samples` says whether the op draws more than masks."""
     if not fitter.compared:
         return
     usual = space.plain(min(fitter.compared_cases, key=priority))
@@ -31,7 +31,7 @@ def run_repeated(fitter: Fitter, space: Space, samples: bool) -> None:
     turns = max(min(max(space.listed.values(), default=1), _MOST_CHOICES), 1)
 
     def run(case: Case, draws: int, turn: int, budget: Budget, keep: Sequence[str] = ()) -> None:
-        options = {name: n for name, n in (case.options | space.choices(turn)).items() if n}
+        options = {name: n for name, n in {**case.options, **space.choices(turn)}.items() if n}
         case = fitter.reseeded(replace(case, draws=draws, options=options))
         if not fitter.fit(_within(fitter, space, case, budget, keep), budget, keep, space).compared:
             fitter.fit(replace(case, sizes=usual.sizes, leading=usual.leading), budget, space=space)

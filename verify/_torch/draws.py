@@ -90,8 +90,7 @@ def probability_of(func: OpOverload, args: Sequence[Any]) -> Any:
 
 def range_of(args: Sequence[Any]) -> tuple[float, float]:
     """From where to where a uniform op draws."""
-    low, high = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
-    return low, high
+    return args[1] if len(args) > 1 else 0.0, args[2] if len(args) > 2 else 1.0
 
 
 def dropout_by_bernoulli(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:

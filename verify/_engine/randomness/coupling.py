@@ -52,7 +52,7 @@ def with_all_kept(
 ) -> V | None:
     """The verdict, or None if the kernel's draws cannot be forced. `prepare` takes a seed for torch, too."""
     kept, dropped, end = _reference_ends(calls, made)
-    tried = []
+    tried: list[tuple[float, float, int, End, ForcedCase[V], Observed, V | None]] = []
     for forced in map(ForcedDraws, ENDS):
         case = prepare(AtEnd(end=end), forced, calls.new_seed())
         if (observed := _run(case, forced, kept)) is None:

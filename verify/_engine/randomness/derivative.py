@@ -93,7 +93,7 @@ def with_other_draws(calls: Calls, gradients: Sequence[str], tuned: Tuned) -> Fi
 
 
 def _miss(calls: Calls, call: Call, moved: Sequence[str]) -> float:
-    """By how much the gradients miss the central difference along a random step, for the size of its terms."""
+    """How far the gradients miss the central difference along a random step, relative to its terms."""
     seed = calls.new_seed()
     ends = {name: _stepped(calls, calls.inputs.tensors[name]) for name in moved}
     results = call(seed, {}, True)

@@ -23,6 +23,7 @@ _TWINS, _TWIN_SPARE = 8, 3  # calls on jittered inputs, and the factor on what t
 _BATCH = 16  # calls that are held at once
 _FOUND = SUSPICIOUS + 2.5  # standard errors of a deviation that is found 99 times in 100
 _CLEAR_SCORE, _CLEAR_ELEMENTS = 2, 256
+_PAST_ROUNDING = 1.5  # times its slack, from which a difference is worth a proof
 _HARDLY_EVER = 0.01
 # When several are proved, the one that says most is reported.
 _ORDER = ("impossible", "far", "across", "unseen", "size", "value", "frequency", "disagreement", "lag")
@@ -111,7 +112,8 @@ class DistributionJudge:
     def _exceeds_rounding(self, suspect: Suspect) -> bool:
         values = suspect.values(self._values[suspect.feature])
         split = self._references // (1 + suspect.across)
-        return abs(values[split:].mean() - values[:split].mean()) > 1.5 * self._screened_slack(suspect)
+        difference = float(values[split:].mean() - values[:split].mean())
+        return abs(difference) > _PAST_ROUNDING * self._screened_slack(suspect)
 
     def _screened_slack(self, suspect: Suspect) -> float:
         feature = suspect.feature
@@ -120,7 +122,7 @@ class DistributionJudge:
         return float(suspect.slack(values[feature], self._moves(ours, values)[feature]).mean())
 
     def _moves(self, ours: Mapping[str, Array], values: Mapping[Feature, Array]) -> dict[Feature, Array]:
-        """How far each feature may have moved: by its values' rounding, and by a step that rounding crossed."""
+        """How far each feature may have moved: by rounding, and by a step that rounding crossed."""
         moves = self.features.rounding(ours, values)
         if new := [feature for feature in values if feature not in self._steps]:
             plain, moved = (self.features.of(each, new) for each in self._twins)
@@ -176,13 +178,9 @@ class DistributionJudge:
             again = screen(self.features.of(both, [suspect.feature]), len(theirs[name]))
             lags = [each.lag for each in again if each.lag and not each.across and each.sign == suspect.sign]
             suspect = replace(suspect, lag=min([suspect.lag, *lags]))
-        if (
-            (ours[name] == ours[name][0]).all()
-            and (theirs[name] != theirs[name][0]).any()
-            and suspect.lag is None
-        ):
-            if len(np.unique(ours[name])) > 1 and not suspect.where:
-                suspect = replace(suspect, lag=0, across=True)
+        is_frozen = (ours[name] == ours[name][0]).all() and (theirs[name] != theirs[name][0]).any()
+        if is_frozen and suspect.lag is None and not suspect.where and len(np.unique(ours[name])) > 1:
+            suspect = replace(suspect, lag=0, across=True)
         finding = wrong_distribution(suspect, result, proof, ours, theirs, self.features.possible)
         is_clear = suspect.score > _CLEAR_SCORE and ours[name][0].size >= _CLEAR_ELEMENTS
         return replace(finding, is_marginal=not (is_clear and proof.calls <= STAGES[1][0]))

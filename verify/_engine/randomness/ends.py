@@ -32,7 +32,7 @@ def at_the_ends(calls: Calls, made: Sequence[Draw], features: Features) -> Findi
     @cache
     def stays_finite(name: str) -> Array:
         ends = calls.stacked(calls.reference_call(AtEnd(end=end)) for end in ENDS[:2])
-        return np.isfinite(ends[name]).all(0)  # type: ignore[no-any-return]
+        return np.asarray(np.isfinite(ends[name]).all(0))
 
     @cache
     def barely_possible(name: str) -> Array:
@@ -47,11 +47,12 @@ def at_the_ends(calls: Calls, made: Sequence[Draw], features: Features) -> Findi
     @cache
     def is_settled(name: str) -> Array:
         """The elements whose possible results do not depend on a tie, or on a last bit."""
-        settled, possible = np.True_, features.possible[name]
+        possible = features.possible[name]
+        settled = np.ones(possible.shape[1:], bool)
         for _ in range(_JITTERS):
             other = possible_results(calls, made, len(possible), calls.jittered())[name]
             settled = settled & np.stack([(x == possible).any(0) for x in other]).all(0)
-        return np.asarray(settled)
+        return settled
 
     def wrong(forced: ForcedDraws) -> Wrong | None:
         try:

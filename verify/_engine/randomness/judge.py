@@ -68,7 +68,7 @@ def judge_random(
     call: tuple[Mapping[str, InputTensor], Sequence[str], str],
     prepare: Callable[[Draws, ForcedDraws, int], ForcedCase[V]],
 ) -> RandomVerdict:
-    """`oracle` has `made` these draws. `call` holds the upstream gradients, what is written, and the device."""
+    """`oracle` has `made` these draws. `call` is the upstream gradients, what is written and the device."""
     if observed.outputs is None:
         return RandomVerdict({}, [])
     if findings := list(output_findings(observed.outputs, oracle)):
@@ -146,12 +146,16 @@ def _findings(
 
 
 def _unwritten(calls: Calls, results: Tensors, judge: DistributionJudge) -> Finding | None:
-    for name in (
-        name for name in calls.names if results[name].itemsize > 2 or results[name].is_floating_point()
-    ):
-        if (poison := is_poison(results[name])).any():
-            if count := int((calls.array(poison) * judge.features.judged[name]).sum()):
-                return Finding("values", name, f"{name} is wrong", (("error", f"{count} are never written"),))
+    for name in calls.names:
+        is_telling = results[name].itemsize > 2 or results[name].is_floating_point()
+        poison = is_poison(results[name])
+        if (
+            is_telling
+            and poison.any()
+            and (count := (calls.array(poison) * judge.features.judged[name]).sum())
+        ):
+            detail = ("error", f"{count:.0f} of its elements are never written")
+            return Finding("values", name, f"{name} is wrong", (detail,))
     return None
 
 

@@ -1,6 +1,7 @@
 """How far rounding may move each element of a random result, and which elements are judged."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,8 +25,9 @@ _ROOM = 4  # times its size must fit an element's dtype, as another call's may b
 def judged_elements(
     calls: Calls, pilot: Mapping[str, Array], dtypes: Mapping[str, torch.dtype]
 ) -> dict[str, Array]:
-    """Those that the check specifies, and that are finite in their dtype. An overflow may reach any gradient."""
-    judged, overflows = {}, False
+    """Those that the check specifies, and that fit their dtype. An overflow may reach any gradient."""
+    judged: dict[str, Any] = {}
+    overflows = False
     for name, x in pilot.items():
         result = calls.result_of(name)
         if name == result and dtypes[name].is_floating_point:

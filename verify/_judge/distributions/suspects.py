@@ -70,8 +70,8 @@ def _means(x: Array) -> Array:
 
 
 def screen(features: Mapping[Feature, Array], references: int) -> list[Suspect]:
-    """The leading statistic of each family. The first calls are the `references`, and the rest the kernel's."""
-    found = []
+    """The leading statistic of each family. The `references` come first, then the kernel's calls."""
+    found: list[Suspect] = []
     for feature, x in features.items():
         if not x[references:].any() and not x[:references].any():
             continue
@@ -121,7 +121,7 @@ def _of_products(feature: Feature, flat: Array, references: int) -> Iterator[Sus
 def _leading(
     feature: Feature, values: Array, references: int, least_variance: float = 0, prefers_first: bool = False
 ) -> tuple[int, Suspect] | None:
-    """The member of a family that stands out most. `values` has a row for each call, and a column for each."""
+    """The member of a family that stands out most. `values` has calls by members."""
     theirs, ours = values[:references], values[references:]
     z, error = _z_scores(ours, theirs, least_variance)
     sizes = np.abs(z)
