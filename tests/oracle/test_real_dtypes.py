@@ -35,8 +35,27 @@ def from_e8m0(x):
     return (x.float() / scale.float()).to(x.dtype)
 
 
+in_an_op = torch.library.custom_op(
+    "real_dtypes::asserts", asserts, mutates_args=(), schema="(Tensor x) -> Tensor"
+)
+
+
+def by_the_ops_name(x):
+    return torch.ops.real_dtypes.asserts(x)
+
+
 @pytest.mark.parametrize(
-    "function", [asserts, with_its_epsilon, exponents, own_bits, power_of_two_below, from_e8m0]
+    "function",
+    [
+        asserts,
+        with_its_epsilon,
+        exponents,
+        own_bits,
+        power_of_two_below,
+        from_e8m0,
+        in_an_op,
+        by_the_ops_name,
+    ],
 )
 def test_it_matches_itself_and_nothing_else(function):
     x = torch.randn(30, 32, generator=torch.Generator().manual_seed(0)).bfloat16()

@@ -5,15 +5,17 @@ It is for a reference that asserts a dtype, asks `torch.finfo` about one, or rea
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from traceback import walk_tb
+from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
 from kverify._core.patching import patched
-from kverify._torch.dispatch import tensors_in
+from kverify._torch.dispatch import TORCH_NAMESPACES, tensors_in
 from kverify._torch.dtypes import SWEPT_DTYPES
 from kverify.errors import OracleError
 
@@ -31,7 +33,10 @@ class NeedsRealDtypes(OracleError):
 
 @contextmanager
 def watching_finfo(has_read_dtype: Callable[[], bool]) -> Iterator[None]:
-    """Raise `NeedsRealDtypes` if the limits of float64 are asked for, once a tensor's dtype has been read."""
+    """Raise `NeedsRealDtypes` if the limits of float64 are asked for, once a tensor's dtype has been read.
+
+    No mode sees what a custom op reads, so any error from inside one may have that cause too.
+    """
     real = torch.finfo
 
     def finfo(*args: Any, **kwargs: Any) -> torch.finfo:
@@ -40,7 +45,26 @@ def watching_finfo(has_read_dtype: Callable[[], bool]) -> Iterator[None]:
         return real(*args, **kwargs)
 
     with patched([(torch, "finfo", finfo)]):
-        yield
+        try:
+            yield
+        except Exception as error:
+            if any(_is_custom(frame.f_locals.get("self")) for frame, _ in walk_tb(error.__traceback__)):
+                raise NeedsRealDtypes(f"the reference raised {type(error).__name__}: {error}") from error
+            raise
+
+
+def _is_custom(func: Any) -> TypeGuard[OpOverload]:
+    return isinstance(func, OpOverload) and func.namespace not in TORCH_NAMESPACES
+
+
+def _body_of(func: Any, tensors: list[torch.Tensor]) -> Callable[..., Any] | None:
+    """A custom op's body, to run under the modes. None if it needs its own backward, which that would skip."""
+    if isinstance(func, OpOverloadPacket) and func.overloads() == ["default"]:
+        func = func.default
+    if not _is_custom(func) or not tensors or any(x.requires_grad for x in tensors):
+        return None
+    backend = torch._C.DispatchKey.CPU if tensors[0].is_cpu else torch._C.DispatchKey.CUDA
+    return partial(func.redispatch, torch._C.DispatchKeySet(backend))
 
 
 def is_dtype_getter(func: Any) -> bool:
@@ -73,10 +97,14 @@ class RealDtypes(TorchFunctionMode):
             return self.of(args[0])
         if func is torch.Tensor.element_size:
             return self.of(args[0]).itemsize
+        tensors = tensors_in([args, list(kwargs.values())])
+        if body := _body_of(func, tensors):
+            with self:
+                return body(*args, **kwargs)
         named = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.dtype)), None)
         if func is torch.Tensor.view and named is not None:
             return self._view(args[0], named)
-        real = named or _CASTS.get(func) or self._promoted(func, tensors_in([args, list(kwargs.values())]))
+        real = named or _CASTS.get(func) or self._promoted(func, tensors)
         # `.to(x.dtype)` allows no rounding of its own, with this mode or without it.
         out = func(*map(self._as_read, args), **{key: self._as_read(x) for key, x in kwargs.items()})
         if (
