@@ -12,6 +12,8 @@ from kverify.kernels.mhc_coefficients import mhc_coeffs
 from kverify.kernels.mhc_mix import mhc_post_res, mhc_pre
 from kverify.kernels.mhc_model import MhcLanguageModel
 from kverify.kernels.norm import rms_norm
+from kverify.kernels.paged import paged_decode
+from kverify.kernels.quantise import quantise_fp8_per_group
 from kverify.kernels.residual_merge import attn_res_phase2
 from kverify.kernels.residual_mix import attn_res_phase1
 from kverify.kernels.residual_stack import (
@@ -21,6 +23,7 @@ from kverify.kernels.residual_stack import (
     block_attn_res_recomputed,
 )
 from kverify.kernels.rotary import rope
+from kverify.kernels.scaled_matmul import block_scaled_matmul
 from kverify.kernels.sparse import block_sparse_attention, topk_sparse_attention
 
 __all__ = [
@@ -32,6 +35,7 @@ __all__ = [
     "block_attn_res_checkpointed",
     "block_attn_res_compiled",
     "block_attn_res_recomputed",
+    "block_scaled_matmul",
     "block_sparse_attention",
     "block_topk_index",
     "causal_attention",
@@ -44,6 +48,8 @@ __all__ = [
     "mhc_coeffs",
     "mhc_post_res",
     "mhc_pre",
+    "paged_decode",
+    "quantise_fp8_per_group",
     "rms_norm",
     "rope",
     "swiglu",
