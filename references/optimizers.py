@@ -16,6 +16,7 @@ _OPTIONS = {
     "weight_decay": [1e-2, 0.5, 0.0],
 }
 _STEPS = 40
+_FINITE = kv.Without("neg_inf")  # what an infinite moment becomes depends on how its average is spelled
 
 
 @kv.op(
@@ -27,6 +28,7 @@ _STEPS = 40
         **_OPTIONS,
     },
     grad=False,
+    values=_FINITE,
     inplace=["param", "exp_avg", "exp_avg_sq"],
     steps=_STEPS,
     independent="...",
@@ -63,6 +65,7 @@ def adamw(
         **_OPTIONS,
     },
     grad=False,
+    values=_FINITE,
     inplace=["params", "exp_avgs", "exp_avg_sqs"],
     steps=_STEPS,
     work=kv.Work(

@@ -106,6 +106,11 @@ class ReferenceRun:
             raise OracleError(
                 "the reference returned no tensor. If it works in place, name the argument in `inplace`."
             )
+        if self.inputs.case.has_steps and not written and any(map(self.pair.settings.may_write, copies)):
+            raise OracleError(
+                "the reference writes to nothing that `inplace` names, so no state goes from one step to the "
+                "next. Have it write the new state with copy_()."
+            )
         return self.outputs | written
 
     def _may_be_state(self, name: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kverify._describe.arguments import SCALAR_STEPS
 from kverify._describe.specs import Step
-from kverify._inputs.case import Case
+from kverify._inputs.case import Case, Outcome
 from kverify._inputs.lists import EVERY_KIND
 from kverify._sweep.budgeting import Attempt, Fitter
 from kverify._sweep.space import VALUES, Space, resized
@@ -91,4 +91,6 @@ def _varied(space: Space, case: Case, turn: int, steps: int) -> Case:
 
 
 def _why(result: Attempt) -> str:
+    if result.outcome is Outcome.UNDEFINED:
+        return "it has no finite float64 result"
     return "it was refused" if result.refused else f"it was {result.outcome.value}"

@@ -18,6 +18,7 @@ from kverify._sweep.budgeting import CaseRunner, Fitter
 from kverify._sweep.covering import Covering
 from kverify._sweep.growth import CappedDim, Growth
 from kverify._sweep.limits import DryCall, Limits, LimitSearch, describe_sizes
+from kverify._sweep.long_cases import LongCases
 from kverify._sweep.profiles import CAP
 from kverify._sweep.random_cases import draw_cases
 from kverify._sweep.refusals import Refusals
@@ -56,6 +57,7 @@ class Sweep:
                 self._vary_and_draw()
             self._attempt_aligned(strided_cases(self.covering.space, blank))
             self.capped_dims = Growth(fitter).run()
+            self.left_out += LongCases(fitter).run()
         examples = list(self._examples()) if profile.pairs else []
         if profile.pairs and fitter.compared:
             self.limits = LimitSearch(self.covering.space, fitter.compared_cases, self.call_dry).run(examples)
