@@ -84,7 +84,11 @@ class NoiseMode(Float64Mode):
             return self._copy(args[0], args[1])
         if traits.is_mutable and (name.endswith("_") or "out" in kwargs):
             return self._mutate(name, args, kwargs)
-        out = func(*args, **kwargs)
+        # Batch norm writes to its running statistics undeclared. Only its decomposition is to, with noise.
+        own = list(args)
+        if name == "native_batch_norm":
+            own[3:5] = [x if x is None else x.clone() for x in args[3:5]]
+        out = func(*own, **kwargs)
         if kind is OpKind.CONSTANT:
             if self.policy.as_written and isinstance(out, torch.Tensor) and out.is_floating_point():
                 like = [x for x in args[:1] if isinstance(x, torch.Tensor) and asked is None]

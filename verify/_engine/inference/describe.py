@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kverify._core.names import LEADING
+from kverify._core.names import LEADING, covers
 from kverify._describe.arguments import Argument, read_argument
 from kverify._describe.calls import require_function, required_names
 from kverify._describe.constructors import constructor_of
@@ -137,7 +137,9 @@ class _Inference:
             trial = replace(self.prober.run(self.probe), is_differentiable=True)
         if written := [name for name in trial.results or () if name in self.examples.tensors]:
             own = self.given.get("inplace", ())
-            found |= {} if own else {"inplace": repr(written)}
+            lists = [name for name, each in self.own.items() if each.length]
+            written = [next((x for x in lists if covers(x, name)), name) for name in written]
+            found |= {} if own else {"inplace": repr(list(dict.fromkeys(written)))}
         has_gradients = trial.is_differentiable or self.has_modules or self.given.get("reference_backward")
         if not has_gradients and "grad" not in self.given:
             found["grad"] = "False"
@@ -242,7 +244,8 @@ class _Inference:
         self._built.update(dims)
         if leaves(tree, name).keys() & self.examples.tensors.keys():
             self.doubts.append(
-                f"what {name} may hold: it always has as many tensors, with unit-normal values"
+                f"what {name} may hold: it always has as many tensors, with unit-normal values, unless "
+                "`args` describes it as a kv.TensorList"
             )
         return f"lambda {', '.join(dims)}: {body}".replace("lambda :", "lambda:")
 
