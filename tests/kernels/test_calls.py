@@ -21,7 +21,19 @@ def ones(*shape, **options):
 LENGTHS = ones(1, dtype=torch.int32)
 HEAD = ones(1, 1, 4, 8)
 STEP = ones(1, 1, 1, 4)
+CODES = ones(128, 128).to(torch.float8_e4m3fn)
+PAGED = HEAD[0], HEAD, HEAD, LENGTHS[None] - 1, LENGTHS
 REFUSED = {
+    "no whole groups of 128": lambda: kernels.quantise_fp8_per_group(ones(2, 130)),
+    "group must be a power of two": lambda: kernels.quantise_fp8_per_group(ones(2, 96), 96),
+    "N and K multiples of 128": lambda: kernels.block_scaled_matmul(
+        CODES, CODES[:64], ones(128, 1), ones(1, 1), torch.float32
+    ),
+    "scale_a must have the shape (128, 1)": lambda: kernels.block_scaled_matmul(
+        CODES, CODES, ones(1, 1), ones(1, 1), torch.float32
+    ),
+    "q must have the shape (1, 8, 8)": lambda: kernels.paged_decode(ones(1, 6, 8), *PAGED[1:]),
+    "splits must be a power of two": lambda: kernels.paged_decode(*PAGED, splits=3),
     "must be float16, bfloat16 or float32": lambda: kernels.swiglu(ones(2).double(), ones(2).double()),
     "must match the last dim": lambda: kernels.rms_norm(ones(2, 3), ones(4)),
     "head sizes run from 1 to 256": lambda: kernels.fmha(*[ones(1, 1, 1, 257)] * 3),
