@@ -150,6 +150,12 @@ def test_right_at_the_limit_of_its_dtype():
     x = X.half().masked_fill(X > 0, math.inf)
     assert_close(x.nan_to_num(), x.clamp(max=65504))
 
+def test_right_with_torchscript():
+    def shifted(x):
+        return x + torch.tensor(1.0)
+
+    assert_close(torch.jit.script(shifted)(X), X + 1)
+
 def test_right_to_the_bit():
     assert_close(silu(X * 0 + 2), F.silu(X * 0 + 2), atol=0, rtol=0)
 
@@ -234,8 +240,9 @@ def overruns_later():
 def test_erring_in_teardown(overruns_later):
     test_right_to_the_bit()
 
-def test_wrong_device():
-    _silu[(1,)](torch.ones(4), X.clone(), 4, 1.0, None)
+@pytest.mark.parametrize("make", [lambda: torch.ones(4), lambda: torch.tensor([1.0] * 4)])
+def test_wrong_device(make):
+    _silu[(1,)](make(), X.clone(), 4, 1.0, None)
 
 def test_wrong_with_words_of_torch():
     raise AssertionError("this accelerator is off")
@@ -313,7 +320,7 @@ def count(out, heading):
 @pytest.mark.slow
 def test_a_suite_for_a_gpu_runs_with_the_memory_checks_in_workers(project):
     found, out = run(project, "--kverify-interpret", "-n1")
-    assert len(found) == 70
+    assert len(found) == 72
     assert found == expected(found, slightly_off="passed")
     assert count(out, "skipped: too large for the CPU") == 3
     assert count(out, "skipped: cannot run on the CPU") == 6
@@ -324,7 +331,7 @@ def test_a_suite_for_a_gpu_runs_with_the_memory_checks_in_workers(project):
 @pytest.mark.slow
 def test_unrounded_a_formula_fault_fails_a_loose_comparison(project):
     found, out = run(project, "--kverify-unrounded")
-    assert len(found) == 70
+    assert len(found) == 72
     assert found == expected(found, slightly_off="failure")
     assert count(out, "passed by a tolerance of their own") == 5
     assert count(out, "passed, with no comparison seen") == 1

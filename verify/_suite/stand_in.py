@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.jit import _builtins
+from torch.utils import _device
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kverify import _api
@@ -22,12 +24,13 @@ from kverify._suite.arrays import wide_arrays
 from kverify._suite.comparisons import Comparisons, Seen
 from kverify._suite.compiling import CompileWatch
 from kverify._suite.cuda_aliases import cuda_aliases
-from kverify._suite.threads import one_at_a_time, sharing_modes
+from kverify._suite.threads import ONE_AT_A_TIME, one_at_a_time, sharing_modes
 from kverify._torch.poison import poisoned_allocations
 from kverify._torch.unrounded import without_rounding
 from kverify._torch.wide_copies import Rounding, WideCopies
-from kverify._triton import SuiteLauncher, interpret_suite, is_missing_from_the_stand_in
+from kverify._triton import Place, SuiteLauncher, interpret_suite, is_missing_from_the_stand_in, set_place
 from kverify._triton.fake_runtime import ON_MEASURING
+from kverify._triton.redirect import is_wrapper
 from kverify.errors import UnsupportedError, UsageError
 
 TOO_LARGE, CANNOT_RUN = "too large for the CPU", "cannot run on the CPU"
@@ -66,11 +69,24 @@ class StandIn:
         self._stack, self._helpers = ExitStack(), ExitStack()
 
     def open(self) -> None:
+        # torch fills these tables on first use, and knows its functions in them by identity.
+        _device._device_constructors()
+        own, builtins = dict(vars(torch)), _builtins._get_builtin_table()
+        self._patch()
+        for name, function in own.items():
+            if (new := vars(torch)[name]) is not function and id(function) in builtins:
+                builtins[id(new)] = builtins[id(function)]  # for `torch.jit.script`
+                self._stack.callback(builtins.pop, id(new), None)
+
+    def _patch(self) -> None:
         enter, watching = self._stack.enter_context, self._comparisons.watching
         enter(interpret_suite(self._launcher))
         enter(poisoned_allocations() if self._copies is None else without_rounding(self._copies))
         if self._copies is not None:
             enter(patched(wide_arrays(self._copies)))
+            enter(
+                patched((torch, name, _on_the_host(getattr(torch, name))) for name in ("as_tensor", "tensor"))
+            )
         enter(SpendingMode(self._allowance))
         enter(patched([*sharing_modes(), (self._launcher, "run", one_at_a_time(self._launcher.run))]))
         enter(patched_variable(ON_MEASURING, self._note_measuring))
@@ -158,6 +174,22 @@ def why_it_cannot_run(error: BaseException, record: TestRecord) -> str | None:
         return "it measures a GPU's time or memory" if is_about_cost else None
     is_lacking = isinstance(error, UnsupportedError) or is_missing_from_the_stand_in(error)
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__ if is_lacking else None
+
+
+def _on_the_host(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """`torch.tensor` or its like, whose caller an unrounded run's patches hide from `Redirect`."""
+
+    @functools.wraps(factory)
+    def make(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with ONE_AT_A_TIME:  # it reads the default dtype outside any op
+            made = factory(data, *args, **kwargs)
+        has_device = len(args) > 1 or kwargs.get("device") is not None or _device.CURRENT_DEVICE is not None
+        is_placed = has_device or kwargs.get("pin_memory") or isinstance(data, torch.Tensor)
+        if not is_placed and is_wrapper(sys._getframe(1)):
+            set_place(made, Place.HOST)
+        return made
+
+    return make
 
 
 def _function_named(name: str) -> Callable[..., Any]:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import overrides
 from torch.utils import _python_dispatch
 
@@ -48,6 +47,4 @@ def sharing_modes() -> list[Patch]:
         vars(thread)["run"] = functools.partial(contextvars.copy_context().run, in_modes, thread.run)
         start(thread)
 
-    # These read the default dtype outside any op.
-    factories = [(torch, name, one_at_a_time(getattr(torch, name))) for name in ("as_tensor", "tensor")]
-    return [(threading.Thread, "start", start_in_modes), *factories]
+    return [(threading.Thread, "start", start_in_modes)]
