@@ -50,6 +50,18 @@ def test_a_kernel_that_is_right_only_like_the_examples_fails(kernel):
     assert "args={'x': 'A B'" in result["failure"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("kernel", "status"),
+    [
+        (lambda x, limits: x.clamp(*limits), "passed"),
+        (lambda x, limits: x.clamp(-limits[1], limits[1]), "failed"),
+    ],
+)
+def test_the_floats_of_a_tuple_are_swept_apart(kernel, status):
+    like = torch.randn(33), (-1.0, 1.0)
+    assert run(kernel, lambda x, limits: x.clamp(*limits), like, dims={"A": [33]})["status"] == status
+
+
 def product(x, w):
     return x * w
 

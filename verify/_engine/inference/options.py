@@ -14,6 +14,11 @@ from kverify._engine.inference.probes import Probe, Prober, Trial
 # Words that a reference may pass on to torch, for a loss's reduction and for gelu.
 _TORCH_WORDS = ("mean", "sum", "none", "tanh")
 _NO_WORD = "?"
+_FEW = 4  # items of a tuple whose floats are each changed, as an optimiser's betas are
+
+
+def _halved(value: float) -> float:
+    return value / 2 or 0.25  # either stays within a domain such as a probability's
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,15 @@ class OptionSearch:
             yield from type(value)
         elif isinstance(value, int):
             yield from self._other_int(value)
+        elif type(value) in (tuple, list) and len(value) <= _FEW:
+            for i, item in enumerate(value):
+                if isinstance(item, float) and math.isfinite(item):
+                    yield type(value)([*value[:i], _halved(item), *value[i + 1 :]])
         elif isinstance(value, float | str):
             if isinstance(value, str):
                 yield from self._words()
             elif math.isfinite(value):
-                yield value / 2 or 0.25  # either stays within a domain such as a probability's
+                yield _halved(value)
             default = defaults_of(self.prober.reference).get(self.name, value)
             if (
                 type(default) is type(value)
