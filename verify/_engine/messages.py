@@ -149,7 +149,7 @@ def problem(
 ) -> Problem:
     """A failure as it is reported. `replay` is the case's replay string, and the command that runs it.
 
-    `hints` are the changes under which it passes, or None if none was looked for.
+    `hints` are the changes under which it passes, or None if too few were tried to say that there is none.
     """
     finding, verdict, diagnosis = failure.finding, failure.verdict, diagnosis or diagnose(failure)
     details = [("known fault", failure.known.reason)] if failure.known else []
@@ -167,7 +167,7 @@ def problem(
             details += [("warning", warning) for warning in verdict.launches.warnings[:2]]
     if hints:
         details.append(("passes when", "\nor ".join(hints)))
-    elif hints is not None and replay and _has_changes_to_try(failure):
+    elif hints is not None and replay:
         details.append(_NO_HINT)
     if replay:
         details.append(("replay", replay[1]))
@@ -205,15 +205,6 @@ def error_problem(title: str, error: BaseException, case: str | None = None) -> 
     ]
     message = paragraph(f"{title}: {headline}", [(label, text) for label, text in details if text])
     return Problem("error", None, message, out_of_memory=is_out_of_memory(error))
-
-
-def _has_changes_to_try(failure: Failure) -> bool:
-    """Whether the search for hints has run other cases, and the failure is one that they could mend."""
-    finding, case = failure.finding, failure.inputs.case
-    if finding.is_stateful or finding.kind in ("overwritten", "gradient") or failure.inputs.is_large:
-        return False
-    is_ragged = not case.example and any(size % 64 for size in case.all_sizes)
-    return bool(case.layouts or case.values or case.options or is_ragged)
 
 
 def _shapes(inputs: Inputs) -> list[str]:

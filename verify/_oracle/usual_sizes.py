@@ -65,9 +65,12 @@ class UsualSizes:
         sizes, plain, largest = [_sizes(self.expected)], self._twin(0, ()).inputs, usual
         for one in patterns[:_MOST_PATTERNS] if len(patterns) > 1 else ():
             sizes += [self._twin(0, {one}), self._twin(0, set(patterns) - {one})]
+        twin = self._twin(0, ())
+        is_zero = name in twin.squares and twin.rms(name) == 0  # by the sizes alone, as in `ordinary`
         for each in sizes:
             growth = math.prod(max(x / plain[key], 1) for key, x in each.inputs.items() if plain.get(key))
-            largest = max(largest, min(each.rms(name), usual * growth * growth))
+            size = max(map(each.rms, each.squares), default=0.0) if is_zero else each.rms(name)
+            largest = max(largest, min(size, usual * growth * growth))
         return largest
 
     def _twin(self, index: int, kept: Collection[str]) -> _Sizes:
