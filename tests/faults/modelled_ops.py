@@ -81,12 +81,8 @@ class Cdist(torch.autograd.Function):
         return of_first(a, b, grad, distances), of_first(b, a, grad.T, distances.T), None, None
 
 
-def cdist_check(fault=None):
-    return kv.check(
-        lambda a, b, p: Cdist.apply(a, b, p, fault),
-        lambda a, b, p: torch.cdist(a, b, p, "donot_use_mm_for_euclid_dist"),
-        args={"a": "M D", "b": "N D", "p": [2, 1]},
-    )
+def cdist(a, b, p):
+    return torch.cdist(a, b, p, "donot_use_mm_for_euclid_dist")
 
 
 @triton.jit
@@ -137,13 +133,9 @@ class MeanBag(torch.autograd.Function):
         return out.to(grad.dtype), None, None, None
 
 
-def bag_check(fault=None):
-    return kv.check(
-        lambda table, indices, offsets: MeanBag.apply(table, indices, offsets, fault),
-        lambda table, indices, offsets: F.embedding_bag(
-            indices, table, offsets.long(), mode="mean", include_last_offset=True, padding_idx=0
-        ),
-        args={"table": "V D", "indices": kv.Index("T", below="V"), "offsets": kv.CuSeqlens("B", total="T")},
+def mean_bag(table, indices, offsets):
+    return F.embedding_bag(
+        indices, table, offsets.long(), mode="mean", include_last_offset=True, padding_idx=0
     )
 
 
@@ -186,20 +178,15 @@ def fft_convolution(x, taps):
     return torch.fft.irfft(spectrum, n)[..., : n // 2].to(x.dtype)
 
 
-def fft_check(fault=None):
+def convolve(x, taps, fault):
     """Its wrong formula counts the highest frequency twice."""
-
-    def kernel(x, taps):
-        length, sums = x.shape[1], [_sum_dtype(x, fault == f"{side} sum") for side in ("forward", "backward")]
-        pairs = F.pad(torch.cat([x, taps[None]]).float()[..., None], (0, 1))
-        spectra = torch.view_as_complex(Dft.apply(pairs, length + 1, 2 * length, -1, sums))
-        copies = torch.full([length + 1], 2.0, device=x.device)
-        copies[0], copies[-1] = 1, 1 + (fault == "formula")
-        product = torch.view_as_real(spectra[:-1] * spectra[-1] * copies)
-        return (Dft.apply(product, length, 2 * length, 1, sums)[..., 0] / (2 * length)).to(x.dtype)
-
-    # Its time is quadratic in the length.
-    return kv.check(kernel, fft_convolution, args={"x": "B L", "taps": "L"}, dims={"L": kv.Dim(at_most=1400)})
+    length, sums = x.shape[1], [_sum_dtype(x, fault == f"{side} sum") for side in ("forward", "backward")]
+    pairs = F.pad(torch.cat([x, taps[None]]).float()[..., None], (0, 1))
+    spectra = torch.view_as_complex(Dft.apply(pairs, length + 1, 2 * length, -1, sums))
+    copies = torch.full([length + 1], 2.0, device=x.device)
+    copies[0], copies[-1] = 1, 1 + (fault == "formula")
+    product = torch.view_as_real(spectra[:-1] * spectra[-1] * copies)
+    return (Dft.apply(product, length, 2 * length, 1, sums)[..., 0] / (2 * length)).to(x.dtype)
 
 
 @triton.jit
@@ -269,17 +256,31 @@ class Bilinear(torch.autograd.Function):
         return of_image.to(image.dtype), of_grid, None
 
 
-def grid_sample_check(fault=None):
-    return kv.check(
-        lambda image, grid: Bilinear.apply(image, grid, fault),
-        lambda image, grid: F.grid_sample(image, grid, align_corners=False),
-        args={"image": "1 C H W", "grid": "1 Y X 2"},
-    )
+def bilinear(image, grid):
+    return F.grid_sample(image, grid, align_corners=False)
 
 
-CHECKS = {
-    "cdist": cdist_check,
-    "embedding_bag": bag_check,
-    "fft": fft_check,
-    "grid_sample": grid_sample_check,
+BAGS = {"table": "V D", "indices": kv.Index("T", below="V"), "offsets": kv.CuSeqlens("B", total="T")}
+# The kernel with a given fault, its reference, and their arguments.
+OPS = {
+    "cdist": (
+        lambda fault: lambda a, b, p: Cdist.apply(a, b, p, fault),
+        cdist,
+        {"a": "M D", "b": "N D", "p": [2, 1]},
+    ),
+    "embedding_bag": (
+        lambda fault: lambda table, indices, offsets: MeanBag.apply(table, indices, offsets, fault),
+        mean_bag,
+        BAGS,
+    ),
+    "fft": (
+        lambda fault: lambda x, taps: convolve(x, taps, fault),
+        fft_convolution,
+        {"x": "B L", "taps": "L"},
+    ),
+    "grid_sample": (
+        lambda fault: lambda image, grid: Bilinear.apply(image, grid, fault),
+        bilinear,
+        {"image": "1 C H W", "grid": "1 Y X 2"},
+    ),
 }

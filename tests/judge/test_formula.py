@@ -94,6 +94,22 @@ def test_so_is_one_in_a_gradient(how):
     assert judged(lambda x: BACKWARD[how](x, OFF), lambda x: x * x, x)["causes"] == [("grad.x", "formula")]
 
 
+@pytest.mark.parametrize(
+    "op",
+    [lambda x: x.tanh(), lambda x: x.softmax(-1), lambda x: x.sin().bfloat16()],
+    ids=["tanh", "softmax", "cast"],
+)
+def test_even_where_the_backward_pass_reads_a_rounded_value(op):
+    def kernel(x, factor):
+        x = x.clone()
+        x.register_hook(lambda gradient: gradient * factor)
+        return op(x)
+
+    x = rows().requires_grad_()
+    assert judged(lambda x: kernel(x, 1), op, (x,))["causes"] == []
+    assert judged(lambda x: kernel(x, OFF), op, (x,))["causes"] == [("grad.x", "formula")]
+
+
 def test_and_one_in_a_module():
     def norm(eps):
         return torch.nn.LayerNorm(32, eps=eps).bfloat16()

@@ -11,6 +11,7 @@ from kverify._oracle.interpolation import RESAMPLING
 
 aten = torch.ops.aten
 LINE, IMAGE, VOLUME = (2, 3, 31), (2, 3, 31, 20), (1, 2, 9, 31, 12)
+BAGS = torch.tensor([[0, 2, 2, 1], [0, 0, 0, 0], [1, 0, 2, 1]])
 OPS = {
     "linear": (LINE, partial(F.interpolate, size=9, mode="linear")),
     "bilinear": (IMAGE, partial(F.interpolate, scale_factor=1.7, mode="bilinear")),
@@ -25,6 +26,26 @@ OPS = {
     "masked_scatter": (LINE, lambda x: x.sin().masked_scatter(torch.arange(31) % 3 == 0, x.cos())),
     "log_ndtr": (LINE, torch.special.log_ndtr),
     "i0": (LINE, torch.i0),
+    "cdist": (LINE, lambda x: torch.cdist(x[0], x[1], 3)),
+    "cdist with itself": (LINE, lambda x: torch.cdist(x, x)),
+    "cdist by matmul": (IMAGE, lambda x: torch.cdist(x[0], x[1])),
+    "pdist": (LINE, lambda x: torch.pdist(x[0], 1)),
+    "weighted bags": (
+        LINE,
+        lambda x: F.embedding_bag(BAGS, x[0], mode="sum", per_sample_weights=x[1, :, :4]),
+    ),
+    "largest of a bag": (LINE, lambda x: F.embedding_bag(BAGS, x[0].sin(), mode="max", padding_idx=0)),
+    "bicubic grid": (
+        IMAGE,
+        lambda x: F.grid_sample(x[..., :9, :9], x[..., :2], "bicubic", "reflection", True),
+    ),
+    "trilinear grid": (
+        VOLUME,
+        lambda x: F.grid_sample(x[..., :5, :], x[..., :3], "bilinear", "border", False),
+    ),
+    "spectrum": (LINE, lambda x: torch.fft.rfft(x * torch.hann_window(31), norm="ortho").abs()),
+    "correlation": (IMAGE, lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * torch.fft.rfft2(x[0]).conj())),
+    "fftn": (IMAGE, lambda x: torch.fft.fftn(torch.view_as_complex(x.unflatten(-1, (-1, 2)))).sum(0).imag),
 }
 
 
@@ -64,6 +85,28 @@ def test_the_decomposed_interpolation_is_torchs(name, aligned):
     ):
         op = getattr(aten, f"upsample_{name}{suffix}").default
         torch.testing.assert_close(RESAMPLING[op](*args), op(*args), rtol=0, atol=1e-6)
+
+
+def test_a_point_that_is_not_finite_has_no_sample():
+    """There, torch's own backward pass can crash the process."""
+
+    def op(x, grid):
+        return F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
+
+    grid = randn(1, 4, 4, 2, grad=False)
+    grid[0, 0, 0, 0] = torch.nan
+    report = kv.compare(lambda x, grid: op(x, grid.nan_to_num(0.3)), op, (randn(1, 2, 5, 5), grid))
+    assert "grad.x could not be compared" in str(report)
+
+
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft", "hfft"])
+def test_a_small_frequency_errs_with_its_whole_transform(name):
+    def op(x):
+        return getattr(torch.fft, name)(x).real
+
+    x = randn(4, 1031, grad=False) + 300
+    kv.assert_matches(op, op, (x,))
+    assert not kv.compare(lambda x: op(x.half().float()), op, (x,)).passed
 
 
 def test_a_position_may_fall_just_short_of_an_element():

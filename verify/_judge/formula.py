@@ -30,7 +30,8 @@ from kverify._oracle.policy import FINEST
 from kverify.errors import OracleError
 
 _SAMPLES, _COSTLY_SAMPLES = 8, 2
-_IN_FP32 = replace(FINEST, stores_state=False)
+# An unrounded run makes no cast to 16 bits, so the noise of one would only hide a wrong formula.
+_IN_FP32 = replace(FINEST, stores_state=False, casts_round=False)
 
 Sides = Callable[[], torch.Tensor]  # gives a gradient's one-sided values
 
@@ -105,8 +106,8 @@ def _widenings(
     yield floor
     yield CONSTANTS_MARGIN * row_scale(runs.constants_cost(name).to(floor.device))
     with suppress(OracleError):  # an op whose noise has no model
-        policy = _IN_FP32 if expected.inputs.case.has_steps else FINEST
-        deviations, _ = expected.deviations(name, policy, _COSTLY_SAMPLES if expected.is_costly else _SAMPLES)
+        count = _COSTLY_SAMPLES if expected.is_costly else _SAMPLES
+        deviations, _ = expected.deviations(name, _IN_FP32, count)
         yield SIGMAS * statistics.sigma_of(deviations)
     yield floor.new_tensor(FORMULA_FLOOR * runs.usual.at_scale(name))
 

@@ -24,7 +24,7 @@ def _difference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def _norm(difference: torch.Tensor, p: float) -> torch.Tensor:
-    return torch.linalg.vector_norm(difference, p, -1)
+    return difference.square().sum(-1).sqrt() if p == 2 else torch.linalg.vector_norm(difference, p, -1)
 
 
 def _norm_backward(
@@ -33,6 +33,8 @@ def _norm_backward(
     """The gradient of the differences. As in torch, it is 0 where one of them is."""
     if p == 0:
         return torch.zeros_like(difference)
+    if p == 2:
+        return difference * (gradient / norm).masked_fill(norm == 0, 0)[..., None]
     signed, size = gradient[..., None] * difference.sign(), difference.abs()
     if p == 1:
         return signed

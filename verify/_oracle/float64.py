@@ -37,7 +37,7 @@ _WITH_INDICES: dict[Any, tuple[Any, Any]] = {
     torch.Tensor.min: (torch.amin, torch.return_types.min),
 }
 _GRID_SAMPLERS = (F.grid_sample, torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d)
-_STEPS_PER_TERM = 4  # of a decomposition
+_STEPS_PER_TERM = 12  # of a decomposition, forward and backward
 _CASTS_FP8 = ("_to_copy", "copy_")
 _MOVES_FP8 = frozenset(
     """
@@ -93,7 +93,7 @@ class Float64Mode(MeterMode):
     ) -> Any:
         """Run one op, whose arguments are widened. `asked` is the dtype that the reference wanted of it."""
         self.ops.add(traits_of(func).name)
-        if terms := hidden_terms(func, args):  # each noise sample computes those, forward and backward
+        if terms := hidden_terms(func, args):  # each noise sample computes those
             self.meter.work += _STEPS_PER_TERM * terms
             self.meter.largest = max(self.meter.largest, 8 * terms)
         return self.meter.run(func, args, kwargs)

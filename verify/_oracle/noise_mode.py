@@ -23,7 +23,6 @@ from kverify._oracle.shadows import Shadow, Shadows
 from kverify._oracle.supported_ops import KINDS, OF_MODULUS, OpKind
 from kverify._torch.dispatch import tensors_in, traits_of
 from kverify._torch.dtypes import SWEPT_DTYPES
-from kverify._torch.formats import FloatFormat
 from kverify.errors import OracleError
 
 aten = torch.ops.aten
@@ -67,7 +66,7 @@ class NoiseMode(Float64Mode):
     def round_stored(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         """Round an output as it is stored, for the backward pass that reads it again."""
         if self.shadows.is_noisy(tensor) and is_inexact(tensor):
-            rounded = self.rules.noise.round(self.shadows.read(tensor), FloatFormat.of(dtype))
+            rounded = self.rules.noise.round(self.shadows.read(tensor), self.policy.format_of(dtype))
             self.shadows.write(tensor, rounded)
 
     def apply(
@@ -86,8 +85,8 @@ class NoiseMode(Float64Mode):
             return self._mutate(name, args, kwargs)
         # Batch norm writes to its running statistics undeclared. Only its decomposition is to, with noise.
         own = list(args)
-        if name == "native_batch_norm":
-            own[3:5] = [x if x is None else x.clone() for x in args[3:5]]
+        if name in ("native_batch_norm", "_native_batch_norm_legit"):
+            own[3:5] = [x.clone() if isinstance(x, torch.Tensor) else x for x in args[3:5]]
         out = func(*own, **kwargs)
         if kind is OpKind.CONSTANT:
             if self.policy.as_written and isinstance(out, torch.Tensor) and out.is_floating_point():
@@ -226,6 +225,8 @@ class NoiseMode(Float64Mode):
             with self:
                 source = source.to(target.dtype)
             copied = shadows.of(source)
+        if target.is_complex() and not shadow.narrow:  # a new complex tensor has fp32 parts, at the least
+            shadow.wide |= copied.wide
         is_cast = copied.wide and is_inexact(target) and not shadow.wide
         if is_cast or shadows.is_noisy(source) or shadows.is_noisy(target):
             samples = shadows.read(source.expand(target.shape))

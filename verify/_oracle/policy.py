@@ -22,11 +22,16 @@ class PrecisionPolicy:
     keeps_exact: bool = False  # whether arithmetic that needs no rounding gets no noise
     matmuls_overflow: bool = False  # whether a matmul's 16-bit result may, as the kernel's in torch did
     stores_state: bool = True  # whether state is rounded to its dtype between two steps
+    casts_round: bool = True  # whether the reference's casts to 16 bits do, and those of its stored results
 
     @property
     def guesses_operands(self) -> bool:
         """Whether a matmul's operands round below fp32 in the samples, and not only in measured runs."""
         return self.operand.bits < SINGLE.bits
+
+    def format_of(self, dtype: torch.dtype) -> FloatFormat:
+        """What a cast to `dtype` rounds to."""
+        return FloatFormat.of(dtype) if self.casts_round else SINGLE
 
 
 def make_policy(

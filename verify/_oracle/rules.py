@@ -121,7 +121,7 @@ class NoiseRules:
         if op.asked in (torch.float16, torch.bfloat16):  # the reference allows this at every precision
             if self.backward and not op.noisy and torch.equal(source.to(op.asked).double(), source):
                 return None  # an upstream gradient that has this dtype already
-            return self.noise.round(self.shadows.read(source).double(), FloatFormat.of(op.asked))
+            return self.noise.round(self.shadows.read(source).double(), self.policy.format_of(op.asked))
         if result.dtype == torch.float64 and source.dtype in _WIDE_INTEGERS and not op.noisy:
             return self._from_integers(result)
         if not op.noisy:
