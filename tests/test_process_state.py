@@ -62,7 +62,8 @@ def interrupted(x):
 
 
 def noisy(x):
-    return x + torch.rand_like(x)
+    """A reference that draws, and then cannot go on."""
+    return (x + torch.rand_like(x)).sum().item()
 
 
 class Layer(nn.Module):

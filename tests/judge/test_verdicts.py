@@ -118,6 +118,21 @@ def test_at_a_tie_any_subgradient_passes(share, passes):
     assert kv.compare(kernel, lambda x: x.amax(), x).passed is passes
 
 
+@pytest.mark.parametrize("tied", [1.0, -torch.inf])
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_sort_may_order_its_ties_in_any_way(tied, is_right):
+    shuffle = torch.randperm(65, generator=torch.Generator().manual_seed(0))
+
+    def kernel(x):
+        top = x[shuffle.to(x.device)].sort(descending=True, stable=True).values[:20]
+        if top.requires_grad and not is_right:
+            top.register_hook(lambda gradient: gradient.roll(1))
+        return top
+
+    x = torch.full((65,), tied).index_fill(0, torch.tensor([7]), 2).requires_grad_()
+    assert kv.compare(kernel, lambda x: x.topk(20).values, x).passed is is_right
+
+
 def test_a_kernel_without_autograd_is_told_what_to_do(x):
     report = kv.compare(lambda x: silu(x.detach()), silu, x.requires_grad_())
     assert "the kernel has no autograd for out" in str(report)

@@ -83,7 +83,7 @@ def test_the_reference_runs_in_float64_whatever_it_casts_to():
 @pytest.mark.parametrize(
     ("reference", "said"),
     [
-        (lambda x: F.dropout(x, 0.5), "the reference is random"),
+        (lambda x: F.rrelu(x, training=True), "whose draws kverify cannot model"),
         (lambda x: torch.from_numpy(x.numpy()), "hands a float tensor to numpy"),
         (lambda x: x.sum().item(), "is a float. It must return real tensors"),
         (lambda x: torch.linalg.eigvalsh(x), "whose rounding kverify cannot model"),

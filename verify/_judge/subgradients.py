@@ -4,6 +4,7 @@ The reference is run again with its inputs nudged by far less than an ulp. Where
 gradient jumps, the kernel may lie anywhere between the values seen.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -13,6 +14,9 @@ from kverify._oracle.expected import Expectation
 _NUDGE = 1e-10
 _JUMP = 1e-6  # a relative change that no smooth function gets from the nudge
 _RANDOM_NUDGES = 8
+_HUGE = 1e100
+
+Tensors = Mapping[str, torch.Tensor]
 
 
 def one_sided_gradients(expected: Expectation, got: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -20,12 +24,25 @@ def one_sided_gradients(expected: Expectation, got: Mapping[str, torch.Tensor]) 
     seen = {name: [exact] for name, exact in expected.gradients.items() if exact is not None}
     plain = {name: tensor.values for name, tensor in expected.inputs.tensors.items()}
     floats = {name: exact for name, exact in expected.outputs.items() if exact.is_floating_point()}
-    for values in _nudged_inputs(expected, got):
+    inputs = {name: x.double() for name, x in plain.items() if x.is_floating_point()}
+
+    def add(direction: Tensors, sign: int = 1) -> Mapping[str, torch.Tensor | None]:
+        values = {name: _nudged(x, sign * direction[name]) for name, x in inputs.items()}
         outputs, gradients = expected.nudged(plain | values)
         if all(_stays(outputs[name], exact) for name, exact in floats.items()):
             for name, stack in seen.items():
                 if (gradient := gradients.get(name)) is not None:
                     stack.append(torch.where(gradient.isfinite(), gradient, stack[0]))
+        return gradients
+
+    ramps = {
+        name: torch.linspace(0.5, 1, x.numel(), dtype=x.dtype).view(x.shape) for name, x in inputs.items()
+    }
+    ordered = add(ramps)
+    add(ramps, -1)
+    add({name: _in_kernel_order(x, ramps[name], ordered, got, f"grad.{name}") for name, x in inputs.items()})
+    for direction, sign in itertools.product(_directions(expected, got, ramps), (1, -1)):
+        add(direction, sign)
     return {name: torch.stack(stack) for name, stack in seen.items()}
 
 
@@ -46,42 +63,46 @@ def nearest_valid(
     return torch.where(valid, got, exact)
 
 
-def _nudged_inputs(
-    expected: Expectation, got: Mapping[str, torch.Tensor]
-) -> Iterator[dict[str, torch.Tensor]]:
-    floats = {
-        name: p.values.double() for name, p in expected.inputs.tensors.items() if p.values.is_floating_point()
-    }
-    generator = torch.Generator().manual_seed(0)
+def _nudged(x: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
+    """Infinities tie too, so they become finite first."""
+    x = x.nan_to_num(torch.nan, _HUGE, -_HUGE)
+    return x + direction * (x.abs().nan_to_num(0) * _NUDGE + 1e-30)
 
-    def kernel_side(name: str, x: torch.Tensor) -> torch.Tensor:
+
+def _in_kernel_order(
+    x: torch.Tensor, ramp: torch.Tensor, ramped: Mapping[str, torch.Tensor | None], got: Tensors, name: str
+) -> torch.Tensor:
+    """The ramp, shuffled among the ties of each row so that a sort gives each the kernel's gradient."""
+    if not x.ndim or (exact := ramped.get(name)) is None or name not in got:
+        return ramp
+
+    def order(gradient: torch.Tensor) -> torch.Tensor:
+        by_gradient = gradient.double().cpu().argsort(dim=-1, stable=True)
+        return by_gradient.gather(-1, x.gather(-1, by_gradient).argsort(dim=-1, stable=True))
+
+    return ramp.scatter(-1, order(got[name]), ramp.gather(-1, order(exact)))
+
+
+def _directions(expected: Expectation, got: Tensors, ramps: Tensors) -> Iterator[Tensors]:
+    def kernel_side(name: str, ramp: torch.Tensor) -> torch.Tensor:
         """Favours the elements to which the kernel gave more gradient than the reference did."""
         found, exact = got.get(f"grad.{name}"), expected.gradients.get(f"grad.{name}")
         if found is None or exact is None:
-            return torch.zeros_like(x)
+            return torch.zeros_like(ramp)
         return (found.double().abs() - exact.abs()).sign().nan_to_num().cpu()
 
-    ramps = {
-        name: torch.linspace(0.5, 1, x.numel(), dtype=x.dtype).view(x.shape) for name, x in floats.items()
-    }
-    chosen = [ramps, {name: kernel_side(name, x) for name, x in floats.items()}]
-    if len(floats) > 1:
+    yield {name: kernel_side(name, ramp) for name, ramp in ramps.items()}
+    if len(ramps) > 1:
         zeros = {name: torch.zeros_like(ramp) for name, ramp in ramps.items()}
-        chosen += [zeros | {name: ramp} for name, ramp in ramps.items()]
+        yield from (zeros | {name: ramp} for name, ramp in ramps.items())
+    generator = torch.Generator().manual_seed(0)
     for _ in range(_RANDOM_NUDGES // 2):
-        chosen.append(
-            {name: torch.randn(x.shape, generator=generator, dtype=x.dtype) for name, x in floats.items()}
-        )
-    for direction in chosen:
-        for sign in (1, -1):
-            yield {
-                name: x + sign * direction[name] * (x.abs().nan_to_num(0, 0, 0) * _NUDGE + 1e-30)
-                for name, x in floats.items()
-            }
+        yield {name: torch.randn(x.shape, generator=generator, dtype=x.dtype) for name, x in ramps.items()}
 
 
 def _stays(nudged: torch.Tensor, exact: torch.Tensor) -> bool:
     if nudged.shape != exact.shape or exact.numel() == 0:
         return nudged.shape == exact.shape
+    nudged = torch.where(exact.isinf() & (nudged.abs() > _HUGE**0.5), nudged * torch.inf, nudged)
     atol = 100 * _JUMP * float(exact.nan_to_num(0, 0, 0).abs().max()) + 1e-6
     return bool(torch.isclose(nudged, exact, rtol=0, atol=atol, equal_nan=True).all())
