@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import kverify as kv
 from kverify._inputs.case import decode
 
 
@@ -94,3 +95,24 @@ def test_two_demands_on_the_shape_hide_no_layout(swept, heads, width):
         return x * (3 if x.shape[1] > 1 and x.stride(1) < x.stride(2) else 2)
 
     assert swept(kernel, lambda x: x * 2, {"x": "B T H D"}, "default")["findings"][0]["kind"] == "values"
+
+
+@pytest.mark.slow
+def test_ragged_sizes_are_tried_where_every_accepted_case_is_past_the_budget(swept):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            assert x.shape[-1] in (64, 128, 256)
+            y = 2 * x
+            y[:, :, x.shape[2] // 64 * 64 :] = 0
+            return y
+
+        @staticmethod
+        def backward(ctx, grad):
+            assert grad.shape[2] % 128 == 0
+            return 2 * grad
+
+    dims = dict.fromkeys("ND", kv.Dim(at_least=64))
+    plain = {"layouts": ["contiguous", "offset"]}
+    result = swept(Double.apply, lambda x: 2 * x, {"x": "B H N D"}, grad=True, dims=dims, **plain)
+    assert decode(result["findings"][0]["case"]).sizes["N"] % 64

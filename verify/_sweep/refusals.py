@@ -23,6 +23,7 @@ _ROUND = [(64, 2), (128, 2), (64, 8), (128, 16), (64, 64), (128, 128), (256, 2),
 _ROUND += [(256, 256), (512, 512), (4096, 2)]
 _ROUND_PAIRS = (128, 64, 32, 16)
 _BASE_CASES = 3  # accepted cases on which a level must be refused, before it counts as the cause
+_NEAR = 2.5  # times the elements of the smallest of those
 _SEARCHED = 12  # compared cases among which those are looked for
 
 
@@ -135,13 +136,20 @@ class Refusals:
         outcomes: Counter[Outcome] = Counter()
         for case in self._changed_in(choice):
             result = self.fitter.attempt(self.fitter.reseeded(case), self.space.profile.large_budget)
-            if result.outcome is Outcome.OVERSIZED and choice[0].kind != "dim":
+            if result.outcome is Outcome.OVERSIZED and (
+                choice[0].kind != "dim" or self._is_near_a_base(case)
+            ):
                 result = self.fitter.attempt(result.case, CAP)
             if result.compared:
                 return
             outcomes[result.outcome] += 1
         if outcomes and Outcome.OVERSIZED not in outcomes:
             self.refused_alone[choice] = outcomes.most_common(1)[0][0]
+
+    def _is_near_a_base(self, case: Case) -> bool:
+        """Whether it is hardly larger than an accepted case, which may itself be past the budget."""
+        elements = [sum(self.fitter.elements(each).values()) for each in (case, *self.base_cases)]
+        return elements[0] <= _NEAR * min(elements[1:])
 
     def _changed_in(self, choice: FactorLevel) -> Iterator[Case]:
         """The base cases, each changed to this one level."""
