@@ -1,7 +1,12 @@
-"""Checks of flash-linear-attention's l2norm and fused recurrent simple GLA, unmodified."""
+"""Checks of flash-linear-attention's norms, attention and linear attention, unmodified."""
 
+import pytest
 import torch
+import torch.nn.functional as F
 from fla.modules.norm.l2norm import l2norm
+from fla.ops.attn import parallel_attn
+from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+from fla.ops.gla import chunk_gla
 from fla.ops.simple_gla import fused_recurrent_simple_gla
 
 import kverify as kv
@@ -12,39 +17,44 @@ test_l2norm = kv.check(
     args={"x": "... D", "eps": [1e-6, 0.25]},
 )
 
-
-def simple_gla(q, k, v, g=None, g_gamma=None, scale=None, initial_state=None, output_final_state=False):
-    """state = exp(g) * state + k^T v, and out = scale * q state, for each step in turn."""
-    batch, steps, heads, key_size = q.shape
-    decay = torch.exp(g if g is not None else g_gamma.expand(batch, steps, heads))
-    state = q.new_zeros(batch, heads, key_size, v.shape[-1]) if initial_state is None else initial_state
-    states = []
-    for factor, update in zip(
-        decay[..., None, None].unbind(1), (k[..., None] * v[..., None, :]).unbind(1), strict=True
-    ):
-        states.append(state := factor * state + update)
-    out = torch.einsum("bthk,bthkv->bthv", q.float(), torch.stack(states, 1).float())
-    return (out * (scale or key_size**-0.5)).to(q.dtype), state.float() if output_final_state else None
-
-
-GLA_ARGS = {
-    "q": "B T H K",
-    "k": "B T H K",
-    "v": "B T H V",
-    "scale": [None, 0.3],
-    "initial_state": kv.Tensor("B H K V", dtype=torch.float32, optional=True),
-    "output_final_state": [False, True],
-}
-
 test_simple_gla = kv.check(
     fused_recurrent_simple_gla,
-    simple_gla,
-    args={**GLA_ARGS, "g": kv.Tensor("B T H", high=0)},
+    kv.references.gated_linear_attention,
+    args={"g": kv.Tensor("B T H", high=0)},
 )
 
+
+def with_a_fixed_decay(q, k, v, g_gamma, scale=None):
+    return kv.references.gated_linear_attention(q, k, v, g_gamma.expand(q.shape[:3]), scale)
+
+
 test_simple_gla_with_a_fixed_decay = kv.check(
-    fused_recurrent_simple_gla,
-    simple_gla,
-    args={**GLA_ARGS, "g_gamma": kv.Tensor("H", high=0, dtype=torch.float32)},
+    lambda q, k, v, g_gamma, scale: fused_recurrent_simple_gla(q, k, v, g_gamma=g_gamma, scale=scale),
+    with_a_fixed_decay,
+    args={
+        "q": "B T H K",
+        "k": "B T H K",
+        "v": "B T H V",
+        "g_gamma": kv.Tensor("H", high=0, dtype=torch.float32),
+        "scale": [None, 0.3],
+    },
     known_faults=[kv.KnownFault("its backward returns None for g_gamma, silently", tensor="grad.g_gamma")],
 )
+
+
+@pytest.mark.parametrize("op", ["attention", "gla", "delta rule"])
+def test_one_call_over_two_chunks(op):
+    """long_sweeps.py has the whole checks of these three."""
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 75, 2, 16, dtype=torch.bfloat16)
+    g, beta = -0.05 * torch.rand(k.shape), torch.rand(k.shape[:3], dtype=torch.bfloat16)
+    kernel, reference, inputs = {
+        "attention": (parallel_attn, kv.references.grouped_query_attention, (q, k[:, :, :1], v[:, :, :1])),
+        "gla": (chunk_gla, kv.references.gated_linear_attention, (q, k, v, g)),
+        "delta rule": (
+            chunk_gated_delta_rule,
+            kv.references.gated_delta_rule,
+            (q, F.normalize(k, dim=-1), v, g[..., 0], beta),
+        ),
+    }[op]
+    kv.assert_matches(kernel, reference, tuple(x.contiguous().requires_grad_() for x in inputs))

@@ -5,18 +5,10 @@ Each declaration below answers a finding of the plain check. test_liger_faults.p
 
 import torch
 import torch.nn.functional as F
+from liger_kernel.ops.experimental.embedding import LigerEmbeddingFunction
 from liger_kernel.transformers import functional as liger
 
 import kverify as kv
-
-
-def layer_norm(x, weight, bias, eps=1e-5):
-    return F.layer_norm(x, weight.shape, weight, bias, eps)
-
-
-def cross_entropy(logits, target, reduction="mean", label_smoothing=0.0):
-    return F.cross_entropy(logits, target, reduction=reduction, label_smoothing=label_smoothing)
-
 
 test_rms_norm = kv.check(
     liger.liger_rms_norm,
@@ -24,11 +16,7 @@ test_rms_norm = kv.check(
     known_faults=[kv.KnownFault("in_place=True, the default, writes dx over it", tensor="grad.out")],
 )
 
-test_layer_norm = kv.check(
-    liger.liger_layer_norm,
-    layer_norm,
-    args={"x": "... D", "weight": "D", "bias": "D", "eps": [1e-5, 0.25]},
-)
+test_layer_norm = kv.check(liger.liger_layer_norm, kv.references.layer_norm)
 
 # Its backward writes the gradients over the inputs, by design.
 test_swiglu = kv.check(liger.liger_swiglu, kv.references.swiglu, inplace=["gate", "up"])
@@ -37,19 +25,25 @@ test_softmax = kv.check(liger.liger_softmax, lambda x: x.softmax(-1), args={"x":
 
 test_cross_entropy = kv.check(
     liger.liger_cross_entropy,
-    cross_entropy,
-    args={
-        "logits": "B V",
-        "target": kv.Index("B", below="V", sentinel=-100),
-        "reduction": ["mean", "sum", "none"],
-        "label_smoothing": [0.0, 0.1],
-    },
+    kv.references.cross_entropy,
     inplace=["logits"],  # the forward pass leaves the gradient there, by design
     known_faults=[
         kv.KnownFault(
             "it copies strided logits, finds that the copy needs no gradient, and returns the logits as one",
             tensor="grad.logits",
             when=lambda logits: logits.stride(-1) != 1,
+        )
+    ],
+)
+
+test_embedding = kv.check(
+    lambda indices, weight: LigerEmbeddingFunction.apply(weight, indices),
+    kv.references.embedding,
+    known_faults=[
+        kv.KnownFault(
+            "its atomics sum the gradient in 16 bits",
+            tensor="grad.weight",
+            when=lambda dtype: dtype != torch.float32,
         )
     ],
 )

@@ -1,4 +1,4 @@
-"""Plain checks, with no hint of where to look, find two faults in liger-kernel 0.8.7 and shrink them."""
+"""Plain checks, with no hint of where to look, find three faults in liger-kernel 0.8.7 and shrink them."""
 
 import pytest
 import torch
@@ -8,8 +8,8 @@ from liger_kernel.transformers import functional as liger
 import kverify as kv
 
 
-def findings(check):
-    (result,) = check.run(dtype=torch.bfloat16, seed=0).to_dict()["checks"]
+def findings(check, profile=None):
+    (result,) = check.run(profile=profile, dtype=torch.bfloat16, seed=0).to_dict()["checks"]
     assert result["status"] == "failed"
     return {(found["kind"], found["tensor"]): found["message"] for found in result["failure"]["findings"]}
 
@@ -21,6 +21,17 @@ def test_the_gradient_of_cross_entropy_is_wrong_for_strided_logits():
     assert found.keys() == {("values", "grad.input"), ("overwritten", "input")}
     assert "input (2, 2), target (2,); input transposed" in found["values", "grad.input"]
     assert "passes when     input is contiguous" in found["values", "grad.input"]
+
+
+def test_fused_linear_cross_entropy_forgets_its_weight_when_its_input_is_frozen():
+    sizes = {"T": 5, "D": 8, "V": 19}  # only for time: the check finds the same without them
+    check = kv.check(
+        liger.liger_fused_linear_cross_entropy, kv.references.fused_linear_cross_entropy, dims=sizes
+    )
+    found = findings(check, profile="quick")
+
+    assert "no gradient asked of x" in found["gradient", "grad.weight"]
+    assert "passes when     every argument requires a gradient" in found["gradient", "grad.weight"]
 
 
 def test_rms_norm_overwrites_its_upstream_gradient():

@@ -5,8 +5,8 @@ import torch
 import kverify as kv
 
 
-def _flops(B: int, T: int, H: int, G: int, D: int, causal: bool) -> int:
-    return 2 * B * H * G * D * T * (T + 1 if causal else 2 * T)
+def _flops(q: torch.Tensor, T: int, causal: bool) -> int:
+    return 2 * q.numel() * (T + 1 if causal else 2 * T)
 
 
 @kv.op(
