@@ -14,6 +14,7 @@ from kverify.references.linear_attention import gated_delta_rule, gated_linear_a
 from kverify.references.losses import cross_entropy, fused_linear_cross_entropy
 from kverify.references.mhc import mhc_coeffs, mhc_post_res, mhc_pre
 from kverify.references.mhc_model import MhcLanguageModel
+from kverify.references.optimizers import adamw, multi_tensor_adamw
 from kverify.references.paged import (
     merge_attention_states,
     paged_attention,
@@ -32,6 +33,7 @@ from kverify.references.quantisers import (
     quantise_nvfp4,
 )
 from kverify.references.residuals import attn_res_phase1, attn_res_phase2, block_attn_res
+from kverify.references.sampling import dropout, top_k_sample, top_p_sample
 from kverify.references.scaled_matmuls import block_scaled_matmul, int4_weight_matmul, scaled_matmul
 from kverify.references.sparse import block_sparse_attention, block_topk_index, topk_sparse_attention
 from kverify.references.transformer import embedding, layer_norm, rms_norm, rope, swiglu
@@ -39,6 +41,7 @@ from kverify.references.transformer import embedding, layer_norm, rms_norm, rope
 __all__ = [
     "LightningLayer",
     "MhcLanguageModel",
+    "adamw",
     "attn_res_phase1",
     "attn_res_phase2",
     "block_attn_res",
@@ -47,6 +50,7 @@ __all__ = [
     "block_topk_index",
     "causal_attention",
     "cross_entropy",
+    "dropout",
     "embedding",
     "fmha",
     "fmha_backward",
@@ -64,6 +68,7 @@ __all__ = [
     "mhc_coeffs",
     "mhc_post_res",
     "mhc_pre",
+    "multi_tensor_adamw",
     "paged_attention",
     "paged_attention_fp8",
     "paged_decode",
@@ -78,6 +83,8 @@ __all__ = [
     "rope",
     "scaled_matmul",
     "swiglu",
+    "top_k_sample",
+    "top_p_sample",
     "topk_routing",
     "topk_sparse_attention",
     "varlen_attention",

@@ -58,7 +58,7 @@ def _is_custom(func: Any) -> TypeGuard[OpOverload]:
 
 
 def _body_of(func: Any, tensors: list[torch.Tensor]) -> Callable[..., Any] | None:
-    """A custom op's body, to run under the modes. None if it needs its own backward, which that would skip."""
+    """A custom op's body, to run under the modes. None if that would skip a backward that it needs."""
     if isinstance(func, OpOverloadPacket) and func.overloads() == ["default"]:
         func = func.default
     if not _is_custom(func) or not tensors or any(x.requires_grad for x in tensors):
