@@ -33,6 +33,8 @@ class UnroundedResults:
     operands: frozenset[int] = frozenset()  # the storages that hold operands of its matmuls, by number
     matmul_overflowed: bool = False  # whether one that the wrapper leaves to torch overflows fp16
     is_random: bool = False  # whether it drew random integers, which may or may not matter
+    # Whether a gradient that one function of the double backward hands to the next overflows fp16.
+    gradient_overflowed: bool = False
 
 
 def run_unrounded(
@@ -45,7 +47,7 @@ def run_unrounded(
     tuned: Tuned,
 ) -> UnroundedResults:
     """Make one plain call, in which only `rounding` rounds. The arguments in `written` are results too."""
-    copies = WideCopies(rounding)
+    copies, overflowed = WideCopies(rounding), False
     try:
         with (
             warnings.catch_warnings(),
@@ -55,7 +57,9 @@ def run_unrounded(
             warnings.simplefilter("ignore")  # the real call has given them
             tensors = _Call(pair, inputs, device, copies).run(upstream, written)
             if upstream and inputs.directions:
-                tensors |= _Call(pair, inputs, device, copies).run_twice(upstream)
+                twice = _Call(pair, inputs, device, copies)
+                tensors |= twice.run_twice(upstream)
+                overflowed = twice.overflowed
     except (Exception, SystemExit) as error:
         text = " ".join(str(error).partition("\n")[0].split())[:200]
         is_own = isinstance(error, UnsupportedError)
@@ -72,6 +76,7 @@ def run_unrounded(
         frozenset(copies.operands),
         copies.matmul_overflowed,
         copies.is_random,
+        overflowed,
     )
 
 
@@ -82,6 +87,7 @@ class _Call:
         self.pair, self.inputs, self.device, self.copies = pair, inputs, device, copies
         self.guarded = {name: self._place(tensor) for name, tensor in inputs.given.items()}
         self.tensors, self.leaves = kernel_tensors(pair, inputs, self.guarded)
+        self.overflowed = False  # whether a gradient that was handed on is too large for its dtype
 
     def run(self, upstream: Mapping[str, InputTensor], written: Sequence[str]) -> dict[str, torch.Tensor]:
         inputs = self.inputs
@@ -112,30 +118,35 @@ class _Call:
     def run_twice(self, upstream: Mapping[str, InputTensor]) -> dict[str, torch.Tensor]:
         """The second derivatives."""
         inputs, copies = self.inputs, self.copies
+        copies.results.clear()  # those of the plain call
         with torch.enable_grad(), without_rounding(copies):
             outputs = named_outputs(
                 self.pair.kernel(inputs.bind(self.tensors) | inputs.bind_buffers(self.tensors))
             )
-        self._stored([*outputs.values(), *copies.results])
+        stored = [x.detach() for x in (*outputs.values(), *copies.results) if isinstance(x, torch.Tensor)]
+        copies.rounding.between_passes(copies, [x for x in stored if x.is_floating_point()])
         sent = {name: self._place(up, outputs[name].dtype) for name, up in upstream.items()}
         tensors, varied = upstream_tensors(self.pair, inputs, sent)
         directions = {name: self._place(x).tensor for name, x in inputs.directions.items()}
         with without_rounding(copies):
             gradients = graphed_gradients(outputs, self.leaves, tensors)
-        # Autograd hands a gradient from one function to the next in its tensor's dtype.
         for node in functions_behind(list(gradients.values())):
-            node.register_prehook(self._stored)
-            node.register_hook(lambda returned, _: self._stored(returned))
-        self._stored(list(gradients.values()))
+            node.register_prehook(self._handed_on)
+            node.register_hook(lambda returned, _: self._handed_on(returned))
+        self._handed_on(list(gradients.values()))
         with without_rounding(copies):
             found = second_derivatives(gradients, directions, self.leaves, varied)
         return self._read(found)
 
-    def _stored(self, tensors: Sequence[Any]) -> None:
-        """Let the run round results that a later pass reads from memory."""
-        with _disable_current_modes(), torch.no_grad():
-            floats = [x.detach() for x in tensors if isinstance(x, torch.Tensor) and is_rounded(x)]
-            self.copies.rounding.between_passes(self.copies, floats)
+    def _handed_on(self, gradients: Sequence[torch.Tensor | None]) -> None:
+        """Let the run round these: autograd hands a gradient on in its tensor's dtype."""
+        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+            for x in (x.detach() for x in gradients if x is not None and is_rounded(x) and x.itemsize == 2):
+                wide = self.copies.view(x)
+                self.overflowed |= bool((wide.to(x.dtype).isinf() & wide.isfinite()).any())
+                alone = WideCopies(self.copies.rounding)  # or else every storage is searched for its values
+                alone.add(x, self.copies.flat(x.untyped_storage(), x.dtype))
+                self.copies.rounding.between_passes(alone, [x])
 
     def _backward(
         self, result: Any, outputs: Mapping[str, Any], gradients: Mapping[str, torch.Tensor]

@@ -96,7 +96,8 @@ def compare_gradients(
     judged, findings = _compare_each(plain, expected, scope, not_fused, runs)
     if findings or any(each.finding for each in judged.values()):
         return judged, findings
-    scope = replace(scope, spreads=scope.spreads or scope.second_spreads)
+    spreads = scope.second_spreads or bool(second and runs and runs.plain.gradient_overflowed)
+    scope = replace(scope, spreads=scope.spreads or spreads)
     usual = {name: f"grad.{argument_of(name)}" for name in graphed}
     differing = {name: got for name, got in graphed.items() if not _same(plain.get(usual[name]), got)}
     for name, verdict in _compare_each(differing, expected, scope, differing, runs)[0].items():

@@ -22,6 +22,7 @@ from kverify._sweep.variants import extreme_sizes
 from kverify._triton import Breakage
 
 _TOP = 2**33  # elements of an argument, and the size of a dim, at which a ladder ends
+_TOP_IN_A_LIST = 2**31 + 1  # a wrapper often lists each chunk in Python, which takes long past this
 _RUNG = 4  # powers of two
 _REFINEMENTS = 4  # halvings of the last power of two: a size is then known to 6%
 _SPARE_CALLS = 40  # for bisections, besides one for every fourth case of the sweep
@@ -74,6 +75,8 @@ class Ladders:
         yield size
         for power in itertools.count(size.bit_length() + rung - 1, rung):
             last, size = self.at(dims, size), 2**power + 1
+            if set(dims) & set(self.space.description.varying):
+                size = min(size, _TOP_IN_A_LIST)
             if self.at(dims, size) == last or self.elements(last) >= _TOP or power > _TOP.bit_length() + rung:
                 return
             yield size
