@@ -170,6 +170,4 @@ def device(request):
 @pytest.fixture
 def opaque(monkeypatch):
     """No kernel gets an unrounded run, as a CUDA extension does not. The reference's noise judges alone."""
-    monkeypatch.setitem(prepared_case._UNROUNDED, "cpu", -1)
-    monkeypatch.setitem(prepared_case._UNROUNDED, "cuda", -1)
-    monkeypatch.setattr(prepared_case, "_UNROUNDED_AFTER_FAILURE", -1)
+    monkeypatch.setattr(prepared_case, "_UNROUNDED", -1)

@@ -214,3 +214,9 @@ def test_a_result_that_its_sizes_make_zero_may_come_from_terms_that_cancel(resid
     settings = {"dtype": "fp32", "values": "normal", "dims": {"M": [1, 8]}}
     check = swept(steps, lambda x: (x.clone(), x[:-1].sum(0)), **settings)
     assert check["status"] == status
+
+
+def test_a_long_case_is_judged_alike_on_each_device(device):
+    x = rows(600, 512).to(device)
+    check = judged(lambda x: (x.float() ** 2 * OFF).to(x.dtype), lambda x: x * x, [x])
+    assert check["causes"] == [("out", "formula")]

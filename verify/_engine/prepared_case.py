@@ -42,9 +42,7 @@ Oracle = TypeVar("Oracle", Expected, Slices)
 
 _PROBED_LANES = 2**24  # the most that one launch of a probe may have,
 _PADDING = 16  # or this many times the case's largest tensor, if that is more
-# The most elements of a case, padding included, whose formula is judged: always, and after a failure.
-_UNROUNDED = {"cpu": 2**24, "cuda": 2**18}
-_UNROUNDED_AFTER_FAILURE = 2**24
+_UNROUNDED = 2**24  # the most elements of a case, padding included, whose formula is judged
 TOO_LARGE = "the case is too large to run in float64 on the CPU"
 _WITH_SAMPLES = 5  # times the memory of the reference alone, for its noise samples
 
@@ -183,11 +181,8 @@ class PreparedCase:
     def _judge_values(
         self, observed: Observed, oracle: Expected, scope: Scope, not_fused: Collection[str]
     ) -> CaseVerdict:
-        for most in (_UNROUNDED[self.device], _UNROUNDED_AFTER_FAILURE):
-            runs = self._unrounded_runs(oracle.pair, observed, most)
-            comparison = compare(observed, oracle, scope, not_fused, runs)
-            if self._extent <= most or not any(each.kind == "values" for each in comparison[1]):
-                break
+        runs = self._unrounded_runs(oracle.pair, observed)
+        comparison = compare(observed, oracle, scope, not_fused, runs)
         return replace(self._verdict(observed, comparison), unrounded=runs)
 
     def _seeded(self) -> Inputs:
@@ -262,12 +257,12 @@ class PreparedCase:
                 verdicts[name] = self._verdict(observed, (tensors, findings))
         return verdicts
 
-    def _unrounded_runs(self, pair: Pair, observed: Observed, most_elements: int) -> UnroundedRuns:
+    def _unrounded_runs(self, pair: Pair, observed: Observed) -> UnroundedRuns:
         upstream = self._upstream if observed.gradients is not None else {}
         tuned = observed.launches.tuned
 
         def run(rounding: Rounding) -> UnroundedResults:
-            if self._extent > most_elements:
+            if self._extent > _UNROUNDED:
                 return UnroundedResults({}, TOO_LARGE)
             with one_thread(unless=self.inputs.is_large), self._forcing():
                 return run_unrounded(
