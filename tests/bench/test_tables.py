@@ -246,3 +246,17 @@ def test_without_a_gpu_nothing_is_run(write, monkeypatch, capsys):
     assert main(["bench", write(ONE)]) == 2
     out, err = capsys.readouterr()
     assert (out, err.startswith("kverify: bench needs a GPU")) == ("", True)
+
+
+def test_a_random_op_is_timed_and_its_baseline_has_no_error(bench):
+    benched = bench("""
+        @kv.op(args={"x": "B D"}, dims={"B": [2], "D": [16]}, examples=MODEL, grad=False, **CHEAP)
+        def noisy(x):
+            return x + torch.randn_like(x)
+
+        fine = kv.check(lambda x: (spend(2), x - torch.randn_like(x))[1], noisy)
+    """)
+    rows = benched.rows()
+
+    assert (benched.status, rows["fine"]["forward"]["median"]) == (0, 2)
+    assert rows["fine"]["errors"] == rows["eager PyTorch"]["errors"] == {}

@@ -244,6 +244,7 @@ def test_modules_whose_names_clash_stay_imports(script_of):
         ("check = kv.check(torch.clone, torch.clone, {'x': 'N'})", 2**21, "more than 2\\^20 elements"),
         ("check = kv.check(torch.clone, lambda x: x / 0 * 0, {'x': 'N'})", 5, "no finite float64 result"),
         ("check = kv.check(torch.clone, torch.clone, {'x': 'N', 'y': '?'})", 5, "the check is broken"),
+        ("check = kv.check(torch.clone, lambda x: x * torch.rand_like(x), {'x': 'N'})", 5, "is random"),
     ],
 )
 def test_what_no_script_can_hold_is_refused(script_of, tmp_path, source, case, cause):

@@ -62,7 +62,8 @@ class SharedOracle:
 
         if not isinstance(oracle := prepared.oracle, Slices):
             verdicts = prepared.compare_all(self.kernels, before)
-            measure(oracle.outputs | oracle.gradients, prepared.scope)
+            if not prepared.is_random:  # or else a baseline's draws are its own
+                measure(oracle.outputs | oracle.gradients, prepared.scope)
             return verdicts, errors
         summed = SharedGradients(oracle)
 
@@ -127,7 +128,7 @@ class Validator:
         if raised and result.status == "passed":
             details = [("case", self._tracker.case), ("error", raised)]
             result = self.results[name] = error_result(name, result.dtype, "it could not be timed", details)
-        errors = {tensor.name: tensor.norm_rel for tensor in result.tensors}
+        errors = {tensor.name: tensor.norm_rel for tensor in result.tensors if tensor.has_errors}
         if result.status == "xfailed":
             return Row(name, status=result.status, note="a known fault shows in this case", errors=errors)
         return replace(row, errors=errors)

@@ -26,6 +26,7 @@ from kverify._inputs.case import Case, decode, encode
 from kverify._inputs.second_order import differentiates_upstream
 from kverify._inputs.tensors import InputTensor, OutBuffer
 from kverify._judge.scope import scope_of
+from kverify._oracle.draws import Draws, drawing
 from kverify._oracle.expected import Expected
 from kverify._report.formatting import printable
 from kverify._script.kernel_source import source_of
@@ -116,7 +117,10 @@ def _render(description: Description, origin: Origin, case: Case, message: str) 
         constructor = f"({_call(pair.construction.kernel, known)})"
     weights = inputs.arguments[MODULES].names("kernel") if pair.construction else {}
     held = {name: x for name, x in inputs.given.items() if not name.startswith("reference.") or not weights}
-    expected = Expected(pair, inputs, torch.device("cpu"), Meter(_LARGEST))
+    with drawing(draws := Draws(case.seed)):
+        expected = Expected(pair, inputs, torch.device("cpu"), Meter(_LARGEST))
+    if draws.made:
+        raise UsageError("no script is written: one holds expected values, and this reference is random.")
     if (scope := scope_of(expected)) is None:
         raise UsageError("no script is written, since this case has no finite float64 result.")
     imports = source.imports | {
