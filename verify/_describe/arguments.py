@@ -220,7 +220,8 @@ def _read(value: Any) -> Argument:
 
 def _read_list(spec: TensorList) -> Argument:
     shared = {name: value for name, value in vars(spec).items() if name not in ("length", "same", "empty")}
-    each = Tensor(**shared | {"shape": NUMEL if spec.shape is None else spec.shape})
+    shared["shape"] = NUMEL if spec.shape is None else spec.shape
+    each = Tensor(**shared)
     try:
         length = parse_size(spec.length)
     except DescriptionError as error:

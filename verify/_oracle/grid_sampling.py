@@ -96,14 +96,14 @@ def _pixels(x: torch.Tensor, axes: Sequence[_Taps]) -> torch.Tensor:
 
 
 def _values(x: torch.Tensor, pixels: torch.Tensor, taps: int) -> torch.Tensor:
-    return F.pad(x.flatten(2), (0, 1)).gather(2, pixels).unflatten(2, (-1, taps))
+    return torch.unflatten(F.pad(x.flatten(2), (0, 1)).gather(2, pixels), 2, (-1, taps))
 
 
 def _forward(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, aligned: bool) -> torch.Tensor:
     axes = _taps(x, grid, mode, padding, aligned)
     weights = _outer([axis.weights for axis in axes])
     values = _values(x, _pixels(x, axes), weights.shape[-1])
-    return (values * weights).sum(-1).unflatten(2, grid.shape[1:-1])
+    return torch.unflatten((values * weights).sum(-1), 2, grid.shape[1:-1])
 
 
 def _backward(
