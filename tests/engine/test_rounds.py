@@ -102,6 +102,59 @@ def test_a_kernel_without_masks_gets_whole_tiles_in_the_dims_that_need_them():
     assert pasted(text) == {"dims": dict.fromkeys("MN", kv.Dim(multiple_of=16))}
 
 
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_count_of_groups_gets_the_least_multiple_even_beside_a_rounding_fault(rounds):
+    def kernel(x):
+        tiles = x.reshape(-1, 64)
+        return 2 * (tiles.half().float() if rounds and len(tiles) < 16 else tiles).flatten()
+
+    def reference(x):
+        return 2 * x
+
+    result, _ = run(kernel, reference, {"x": "32*G"}, grad=False, values="normal", layouts="contiguous")
+    assert result["failure"]["findings"][0]["kind"] == "crash"
+    assert result["exclusions"][0]["items"] == ["multiple_of=2"]
+
+
+@pytest.mark.parametrize("shape", ["128*M 256*G", "M N D"])
+def test_the_search_for_passing_sizes_runs_no_huge_case(shape):
+    sizes = []
+
+    def kernel(x, w):
+        sizes.append(x.numel())
+        return 3 * x
+
+    args = {"x": shape, "w": "M N" if "N" in shape else "1"}
+    run(kernel, lambda x, w: 2 * x, args, grad=False, values="normal", layouts="contiguous")
+    assert max(sizes) <= 2**20
+
+
+@triton.jit
+def _all_write_the_last(out_ptr, N):
+    tl.store(out_ptr + tl.minimum(tl.program_id(0), N - 1), 1.0)
+
+
+def test_a_warning_is_noted_once_for_its_line_whichever_programs_it_names():
+    def kernel(x):
+        _all_write_the_last[(len(x) + 1,)](out := x.new_empty(len(x)), len(x))
+        return out * x
+
+    result, _ = run(kernel, torch.clone, {"x": "N"}, grad=False, values="normal", layouts="contiguous")
+    assert sum(note.startswith("warning") for note in result["notes"]) == 1
+
+
+@pytest.mark.parametrize(("size", "is_clear"), [(4, False), (64, True)])
+def test_round_sizes_are_no_answer_to_a_rounding_that_barely_fails(size, is_clear):
+    def kernel(x):
+        offset = size * (len(x) % 16 > 0)
+        return (x + offset) - offset
+
+    plain = {"grad": False, "values": "normal", "layouts": "contiguous"}
+    result, text = run(kernel, torch.clone, {"x": "N 64"}, dtype="bf16", **plain)
+    assert result["failure"]["findings"][0]["cause"] == "rounding"
+    assert ("multiple" in text) == is_clear
+
+
 def test_a_crash_at_ragged_sizes_does_not_hide_a_fault_that_all_others_have():
     def kernel(x):
         return 3 * x.reshape(-1, 16).flatten()

@@ -45,7 +45,23 @@ def test_a_code_may_differ_only_where_fp32_could_cross_a_boundary(dtype):
     assert (honest(x)[0].float() != reference(x)[0].float()).any()
     assert message(honest, reference, (x,)) is None
     assert "toward zero" in message(quantiser(dtype, toward_zero), reference, (x,))
-    assert message(quantiser(dtype, lambda y, to: y.bfloat16().to(to)), reference, (x,))
+    assert "rounded twice" in message(quantiser(dtype, lambda y, to: y.bfloat16().to(to)), reference, (x,))
+
+
+def test_a_scale_that_is_rounded_to_16_bits_is_named():
+    def to_int8(x, dtype=torch.float32):
+        return (x.float() * (127 / x.float().abs().amax(-1, keepdim=True)).to(dtype)).round().to(torch.int8)
+
+    assert "rounded to 16 bits" in message(lambda x: to_int8(x, torch.float16), to_int8, (randn(300, 128),))
+
+
+def test_a_wrong_scale_is_reported_before_the_codes_that_follow_from_it():
+    def kernel(x):
+        return quantiser(E4M3)((x.half() * 2**15).float() / 2**15)
+
+    (check,) = kv.compare(kernel, quantiser(E4M3), (randn(4, 128),)).to_dict()["checks"]
+    first = check["failure"]["findings"][0]
+    assert (first["tensor"], first["cause"]) == ("out.1", "rounding")
 
 
 def test_a_result_that_is_the_largest_code_by_a_float64_rounding_is_no_overflow():

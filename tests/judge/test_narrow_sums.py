@@ -68,6 +68,27 @@ def test_so_must_a_sum_in_fp16():
     assert kv.compare(kernel, lambda a, b: a @ b.T, inputs, fast_accum=True).passed
 
 
+@pytest.mark.parametrize("first_round_only", [False])  # in place of that fixture
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float16], ids=str)
+def test_the_setting_to_paste_is_the_declaration(dtype):
+    is_fp8 = dtype.itemsize == 1
+    result_dtype = torch.float32 if is_fp8 else dtype
+
+    def kernel(a, b):
+        c = a.new_empty(len(a), len(b), dtype=result_dtype)
+        if is_fp8:
+            _matmul[(1,)](a, b, c, 2048, None)
+        else:
+            _in_fp16[(1,)](a, b, c, 2048)
+        return c
+
+    args = dict.fromkeys("ab", kv.Tensor("64 2048" if is_fp8 else "16 2048", dtype=dtype))
+    settings = {"grad": False, "layouts": "contiguous", "values": "normal", "outputs": {"out": result_dtype}}
+    check = kv.check(kernel, lambda a, b: a.float() @ b.float().T, args, **settings)
+    (result,) = check.run(profile="quick", dtype=result_dtype, seed=0).to_dict()["checks"]
+    assert [each["setting"] for each in result["exclusions"]] == ["fast_accum"]
+
+
 @triton.jit
 def _sum_rows(x_ptr, out_ptr, M, NARROW: tl.constexpr):
     i, total = tl.arange(0, 64), tl.zeros([64], tl.float32)

@@ -1,6 +1,7 @@
 """Finds the setting that leaves out the cause of a failure, so that a sweep can go on without it."""
 
 import ast
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -13,9 +14,11 @@ from kverify._describe.description import Description
 from kverify._describe.domains import Domain, read_domain
 from kverify._describe.pair import Pair
 from kverify._describe.settings import Names
+from kverify._describe.shapes import NoSuchShape
 from kverify._describe.specs import Dim, KnownFault, Without
 from kverify._engine.hints import TILE, Passes, passing_precisions, reseeded
 from kverify._engine.known_faults import Failure
+from kverify._inputs.build import argument_elements, argument_shapes
 from kverify._inputs.case import Case
 from kverify._inputs.layouts import CONTIGUOUS, FAMILIES
 from kverify._inputs.values import NEG_INF, NORMAL
@@ -26,6 +29,7 @@ from kverify.errors import DescriptionError
 _DENSE = (CONTIGUOUS, "offset")  # the layouts that a kernel gets right if it ignores strides
 _LEAST_BOUND = 32  # a fault that hides only below this size is no fault of large sizes
 _STEPS = (TILE // 4, TILE, 2 * TILE, 4 * TILE)
+_MOST_TILED = 2**20  # elements that whole tiles may add to a case: in three dims they would take minutes
 _LOWER_BOUNDS = (2, 4, 16, 64)
 
 
@@ -49,8 +53,8 @@ def narrowing_for(
     return (
         _precision(description, failure, passes_under)
         or next(_plainer(space, failure, passes), None)
-        or next(_sizes(space, failure.inputs.case, passes), None)
-        or _whole_tiles(space, failure.inputs.case, passes)
+        or next(_sizes(space, failure, passes), None)
+        or (None if failure.is_near_miss else _whole_tiles(space, failure.inputs.case, passes))
     )
 
 
@@ -141,17 +145,19 @@ def _choices(description: Description, name: str, number: int) -> Iterator[Narro
         yield Narrowing([written], lambda old: replace(old, arguments=old.arguments | entry))
 
 
-def _sizes(space: Space, case: Case, passes: Passes) -> Iterator[Narrowing]:
+def _sizes(space: Space, failure: Failure, passes: Passes) -> Iterator[Narrowing]:
     """Restrictions of one dim that exclude the case, and under which its nearest neighbours pass."""
+    case = failure.inputs.case
     dims = [dim for dim in space.domains if dim != LEADING and not case.example]
     for dim in (dim for dim in dims if dim not in space.free):
         others = (size for size in space.domains[dim].listed if size != case.size(dim))
         if kept := tuple(size for size in others if passes(resized(case, dim, size))):
             yield _dims({dim: Domain(listed=kept)})
-    for make in (_multiples, _bounds):
+    for make in (_bounds,) if failure.is_near_miss else (_multiples, _bounds):
         for dim in (dim for dim in dims if dim in space.free):
-            for domain in make(space.domains[dim], case.size(dim)):
-                sizes = {domain.nearest(case.size(dim) * times) for times in (1, 3)}
+            for domain in make(space.domains[dim], case.size(dim), _unit(space, case, dim)):
+                least = case.size(dim) if make is _bounds else domain.nearest(case.size(dim))
+                sizes = {domain.nearest(least * times) for times in (1, 3)}
                 if case.size(dim) not in domain and all(passes(resized(case, dim, n)) for n in sorted(sizes)):
                     # A fault that fades as the dim grows is no fault of ragged sizes.
                     ragged = resized(case, dim, space.domains[dim].nearest(max(sizes) + 1))
@@ -165,30 +171,59 @@ def _whole_tiles(space: Space, case: Case, passes: Passes) -> Narrowing | None:
     tiled = {dim for shape in shapes for dim in shape.dims_of_last(2)}
     dims = [dim for dim in space.free if dim in tiled and not case.example]
 
-    def passes_within(domains: Mapping[str, Domain], times: int = 1) -> bool | None:
+    def within(domains: Mapping[str, Domain], times: int = 1) -> Case:
         sizes = {dim: each.nearest(times * each.nearest(case.size(dim))) for dim, each in domains.items()}
-        return passes(replace(case, sizes={**case.sizes, **sizes}))
+        return replace(case, sizes={**case.sizes, **sizes})
 
     for step in _STEPS:
-        found = {dim: x for dim in dims for x in _changed(space.domains[dim], {"multiple_of": step})}
-        if len(found) > 1 and passes_within(found) and passes_within(found, 3):
+        found = {dim: x for dim in dims for x in _tiled(space.domains[dim], _unit(space, case, dim), step)}
+        if len(found) < 2 or _elements(space, within(found)) > _elements(space, case) + _MOST_TILED:
+            continue
+        if passes(within(found)) and passes(within(found, 3)):
             for dim in list(found):
-                if passes_within(fewer := {name: each for name, each in found.items() if name != dim}):
+                if passes(within(fewer := {name: each for name, each in found.items() if name != dim})):
                     found = fewer
             return _dims(found) if len(found) > 1 else None
     return None
 
 
-def _multiples(domain: Domain, size: int) -> Iterator[Domain]:
-    yield from _changed(domain, *({"multiple_of": step} for step in _STEPS))
-    yield from _changed(domain, {"power_of_two": True}, {"power_of_two": True, "multiple_of": TILE})
+def _elements(space: Space, case: Case) -> float:
+    try:
+        return sum(argument_elements(space.description, case).values())
+    except NoSuchShape:
+        return math.inf
 
 
-def _bounds(domain: Domain, size: int) -> Iterator[Domain]:
+def _unit(space: Space, case: Case, dim: str) -> int:
+    """The most indices of an axis that one of the dim stands for: 32 for G in "32*G". Tiles are of axes."""
+    size = case.size(dim)
+    larger = space.domains[dim].nearest(size + 1)
+    try:
+        old, new = (argument_shapes(space.description, resized(case, dim, n)) for n in (size, larger))
+    except NoSuchShape:
+        return 1
+    growth = (b - a for name in old for a, b in zip(old[name], new[name], strict=True))
+    return max(max(growth, default=1) // max(larger - size, 1), 1)
+
+
+def _tiled(domain: Domain, unit: int, *steps: int) -> Iterator[Domain]:
+    """For each step that needs a change, the sizes at which the dim's axis is a multiple of it."""
+    multiples = dict.fromkeys(step // math.gcd(step, unit) for step in steps)
+    return _changed(domain, *({"multiple_of": each} for each in multiples if each > 1))
+
+
+def _multiples(domain: Domain, size: int, unit: int) -> Iterator[Domain]:
+    yield from _tiled(domain, unit, *_STEPS)
+    tile = TILE // math.gcd(TILE, unit)
+    yield from _changed(domain, {"power_of_two": True}, {"power_of_two": True, "multiple_of": tile})
+
+
+def _bounds(domain: Domain, size: int, unit: int) -> Iterator[Domain]:
     if size > _LEAST_BOUND:  # shrinking has left it one past a size that passes
         yield from _changed(domain, {"at_most": 1 << (size - 1).bit_length() - 1})
     else:
-        yield from _changed(domain, *({"at_least": least} for least in _LOWER_BOUNDS if least > size))
+        bounds = dict.fromkeys(max(least // unit, 2) for least in _LOWER_BOUNDS)
+        yield from _changed(domain, *({"at_least": least} for least in bounds if least > size))
 
 
 def _changed(domain: Domain, *changes: dict[str, Any]) -> Iterator[Domain]:

@@ -46,6 +46,7 @@ class LooserPrecision:
 _TF32 = LooserPrecision(
     "tf32", True, "True", ". An fp32 tl.dot is tf32 unless it is given input_precision='ieee'"
 )
+_FAST_ACCUM = LooserPrecision("fast_accum", True, "True", ": a tl.dot sums in fewer bits than fp32 has")
 _EAGER = LooserPrecision("precision", {ALL_TENSORS: "eager"}, "'eager'", ": the kernel rounds on the way")
 
 
@@ -102,6 +103,7 @@ def passing_precisions(
         return
     may_help = (
         (_TF32, launches is not None and launches.tf32 and not settings.tf32),
+        (_FAST_ACCUM, launches is not None and launches.narrow_sums and not settings.fast_accum),
         (_EAGER, settings.precision_of(finding.tensor or "") == "fused"),
     )
     for looser, applies in may_help:

@@ -15,6 +15,7 @@ from kverify._engine.prepared_case import CaseVerdict
 from kverify._execute.call import kernel_tensors
 from kverify._execute.guards import GuardedTensor
 from kverify._inputs.tensors import Inputs
+from kverify._oracle.constants import CLEAR_FAILURE
 from kverify._triton import watch
 from kverify.errors import DescriptionError
 
@@ -27,6 +28,14 @@ class Failure:
     inputs: Inputs
     verdict: CaseVerdict
     known: KnownFault | None
+
+    @property
+    def is_near_miss(self) -> bool:
+        """Whether its rounding is so near the tolerance that other sizes may pass by chance."""
+        if self.finding.cause != "rounding":
+            return False
+        tensor = self.verdict.tensors.get(str(self.finding.tensor))
+        return tensor is not None and tensor.metrics.tolerance_used < CLEAR_FAILURE
 
 
 class KnownFaults:

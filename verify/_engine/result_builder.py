@@ -36,6 +36,7 @@ from kverify._inputs.values import NORMAL
 from kverify._judge.metrics import worst_of
 from kverify._judge.tensor import TensorVerdict
 from kverify._report.formatting import FORWARD_ONLY, first_few, plural
+from kverify._sweep.repeated import DrawKind
 from kverify._torch.dtypes import dtype_name
 from kverify._triton import Coverage, ExtentSite
 
@@ -216,7 +217,7 @@ class Tally:
         self.refusals: Counter[str] = Counter()
         self.reference_refusals: Counter[str] = Counter()  # those of `refusals` that are not the kernel's
         self.waived: dict[str, None] = {}  # the gradients that were missing by right in some case
-        self.warnings: dict[str, None] = {}
+        self.warnings: dict[tuple[str, str], str] = {}  # the first of each kind and line
         self.without_triton = 0  # compared cases
         self.levels: Counter[tuple[str, str, str]] = Counter()  # compared cases, by group, factor and level
         self.kernel_coverage = Coverage()
@@ -224,7 +225,7 @@ class Tally:
         self.largest: tuple[int, Case] | None = None  # the compared case with the most elements
         self.reference_nan: dict[str, Counter[str]] = {}  # by tensor: cases, by their finite inputs in words
         self.detectable: dict[str, float] | None = None  # by tensor, once the reference has been random
-        self.has_samples = False  # whether it has drawn more than masks
+        self.draw_kind = DrawKind.MASKS
         self.nan_gradients: dict[str, str] = {}  # by tensor: a case of ordinary inputs, in words
 
     @property
@@ -260,7 +261,8 @@ class Tally:
             self.refusals[verdict.refusal] += 1
         if verdict.launches is not None:
             self.kernel_coverage = self.kernel_coverage.merge(verdict.launches.coverage)
-            self.warnings |= dict.fromkeys(verdict.launches.warnings)
+            for site, text in verdict.launches.warnings_by_site.items():
+                self.warnings.setdefault(site, text)
 
     def _labelled(self, name: str, verdict: TensorVerdict) -> TensorVerdict:
         """The verdict with its `met` label, for which only a tensor's first cases are tested."""
@@ -278,7 +280,7 @@ class Tally:
         if verdict.detectable is not None:
             least = self.detectable or {}
             self.detectable = least | {n: min(x, least.get(n, x)) for n, x in verdict.detectable.items()}
-            self.has_samples |= verdict.has_samples
+            self.draw_kind = max(self.draw_kind, verdict.draw_kind)
         self.levels.update(dict.fromkeys(_levels(inputs, verdict.upstream), 1))
         if verdict.launches and not verdict.launches.count:
             self.without_triton += 1
@@ -309,7 +311,7 @@ class Tally:
         return groups
 
     def notes(self) -> list[str]:
-        notes = [f"warning: {warning}" for warning in list(self.warnings)[:5]]
+        notes = [f"warning: {warning}" for warning in list(self.warnings.values())[:5]]
         if self.unchecked:
             names = first_few(self.unchecked)
             notes.append(f"{names}: not checked, since the kernel gives none and its example requires none")

@@ -173,7 +173,7 @@ class FailureTriage:
         hints = list(precision_hints(self.builder.pair, failure, changes.passes_under))
         hints += simplification_hints(self.space, case, changes.passes)
         # Where another change is enough, a round size that also passes is mostly due to strides.
-        if not hints and not case.example:
+        if not (hints or case.example or failure.is_near_miss):
             hints = size_hints(self.space, case, changes.passes_enlarged)
         is_thorough = changes.still_failed and not (changes.left_any_out or self.deadline.was_met)
         could_be_mended = finding.kind not in ("overwritten", "gradient")
@@ -190,15 +190,24 @@ class FailureTriage:
             return plain_values(self.space, failure) or whole_tensor(self.space.description, failure)
         changes = self._changes(failure)
 
-        def gives_way(other: Case) -> bool | None:
-            """Whether the failure is gone, even if another, or a refusal, has taken its place."""
+        def gives_way(to: Callable[[CaseVerdict], bool], other: Case) -> bool | None:
+            """Whether the failure is gone, even if a verdict that `to` accepts has taken its place."""
             if (passed := changes.passes(other)) is not None or not changes.allowance.take(other):
                 return passed
             tried = self.rerun(other)
-            return True if tried and (tried[1].findings or tried[1].outcome is Outcome.REFUSED) else None
+            return True if tried and to(tried[1]) else None
+
+        def is_unrelated(verdict: CaseVerdict) -> bool:
+            """A rounding failure has a right formula, so it is no other fault in a new form."""
+            causes = {finding.cause for finding in verdict.findings}
+            return causes == {"rounding"} and failure.finding.kind != "values"
+
+        def is_other(verdict: CaseVerdict) -> bool:
+            return bool(verdict.findings) or verdict.outcome is Outcome.REFUSED
 
         narrowings = (
-            narrowing_for(self.space, failure, x, changes.passes_under) for x in (changes.passes, gives_way)
+            narrowing_for(self.space, failure, partial(gives_way, to), changes.passes_under)
+            for to in (is_unrelated, is_other)
         )
         return next(filter(None, narrowings), None) or whole_tensor(self.space.description, failure)
 
@@ -228,7 +237,8 @@ class FailureTriage:
         """Whether the failure is gone. None if that proves nothing, as when another has taken its place."""
         if budget is not None:
             return self._is_gone(failure, case, pair, budget)
-        precision = pair and (pair.settings.tf32, *pair.settings.precision.items())  # all that may differ
+        given = pair and pair.settings
+        precision = given and (given.tf32, given.fast_accum, *given.precision.items())  # all that may differ
         if (key := (failure.known or failure.finding.key, encode(case), precision)) not in self._passed:
             self._passed[key] = self._is_gone(failure, case, pair, None)
         return self._passed[key]

@@ -5,6 +5,7 @@ import torch
 from kverify._torch.dtypes import bits
 
 _ENOUGH = 4  # wrong codes, of which chance would seldom give all the same trait
+_FEW = 0.25  # of all codes: bf16's rounding moves fewer int8 codes than that
 _GROUPS = (256, 128, 64, 32, 16)
 _LEFT_OVER = 0.35  # of the error that one factor for all leaves: the codes' own rounding is in it
 
@@ -34,6 +35,18 @@ def code_pattern(got: torch.Tensor, exact: torch.Tensor, wrong: torch.Tensor) ->
         return f"each wrong code is one step from an even one, as when a tie rounds {way}, not to even"
     if direction := _direction(steps, outward):
         return f"each wrong code is one step off, as when a cast always rounds {direction}"
+    if bool((found % 2 == 0).all()):  # the first rounding makes a tie, which the second takes to even
+        return "each wrong code is an even one, one step off, as when a value is rounded twice"
+    return None
+
+
+def near_pattern(got: torch.Tensor, exact: torch.Tensor, wrong: torch.Tensor) -> str | None:
+    """The pattern of a few codes that are each next to the right one. It is the last to try."""
+    if got.dtype != exact.dtype or got.dtype == torch.bool:
+        return None
+    steps = _ranks(got)[wrong] - _ranks(exact)[wrong]
+    if _ENOUGH <= len(steps) <= _FEW * wrong.numel() and bool((steps.abs() == 1).all()):
+        return "a few codes are one step off, either way, as when a value or its scale is rounded to 16 bits"
     return None
 
 

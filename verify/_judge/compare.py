@@ -60,17 +60,19 @@ def _compare_call(
         return {}, findings
     if not_fused and expected.inputs.weights:  # one of so many would nearly always keep the search going
         not_fused = expected.outputs | expected.gradients
-    judged = {
-        name: TensorJudge(name, observed.outputs[name], exact, scope, expected, runs).judge(
-            name not in not_fused
-        )
-        for name, exact in expected.outputs.items()
-        if exact.numel()
-    }
+    judged, codes = {}, set()
+    for name, exact in expected.outputs.items():
+        if exact.numel():
+            tensor = TensorJudge(name, observed.outputs[name], exact, scope, expected, runs)
+            judged[name] = tensor.judge(name not in not_fused)
+            if tensor.is_code:
+                codes.add(name)
     if observed.gradients is not None:
         gradients, findings = compare_gradients(observed.gradients, expected, scope, not_fused, runs)
         judged |= gradients
-    findings = [result.finding for result in judged.values() if result.finding] + findings
+    # Codes follow from their scales, and only a float's failure has a cause and lines. So floats come first.
+    ordered = [judged[name] for name in sorted(judged, key=lambda name: name in codes or name not in outputs)]
+    findings = [result.finding for result in ordered if result.finding] + findings
     findings = [each.stateful(_STALE) if each.tensor in observed.stale else each for each in findings]
     wrong = [each.tensor for each in findings]
     findings = [explained(x, observed.gaps, wrong) if covers(SECOND, x.tensor or "") else x for x in findings]

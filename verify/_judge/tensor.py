@@ -11,7 +11,7 @@ from kverify._core.results import Metrics
 from kverify._describe.calls import call_by_name
 from kverify._inputs.tensors import to_float64
 from kverify._judge import statistics
-from kverify._judge.code_patterns import code_pattern, group_pattern, nibble_pattern
+from kverify._judge.code_patterns import code_pattern, group_pattern, near_pattern, nibble_pattern
 from kverify._judge.codes import code_score
 from kverify._judge.diagnosis import ErrorAnalysis, Pattern, analyse_errors
 from kverify._judge.formula import FormulaVerdict, NoFormulaVerdict, Sides, judge_formula
@@ -173,6 +173,7 @@ class TensorJudge(TensorError):
         if self.packed and (packing := self.settings.output(self.name).packed):
             found, wanted = (ranks_of(x, packing) for x in self.packed)
         text = text or code_pattern(found, wanted, wrong) or group_pattern(self.got, self.exact)
+        text = text or near_pattern(found, wanted, wrong)
         return replace(analysis, patterns=(Pattern(text, text),)) if text else analysis
 
     def _is_close(self) -> bool:

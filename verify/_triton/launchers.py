@@ -39,6 +39,7 @@ from kverify._triton.lowering import Lowered, lower
 from kverify.errors import CompileError, KverifyError, MemoryFault, UnsupportedError
 
 _TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]+xf32>")
+_NARROW_DOT = re.compile(r"tt\.dot .*(: tensor<[\dx]+xf8|-> tensor<[\dx]+xf16>)")
 
 _launch_on_gpu = JITFunction.run
 # Whether `Launches.lowered` is filled on a GPU too, at the cost of a second run of the front end.
@@ -55,6 +56,7 @@ class Launches:
     def __init__(self) -> None:
         self.count = 0  # launches begun
         self.tf32 = False  # whether one had an fp32 dot at tf32 precision
+        self.narrow_sums = False  # whether one had a dot that may sum in fp16, or fp8 products in 14 bits
         self.configs = 0  # the most configs that an autotuner had to choose from
         self.lowered: set[Lowered] = set()
         self.traces: dict[Lowered, Trace] = defaultdict(Trace)
@@ -69,8 +71,12 @@ class Launches:
     @property
     def warnings(self) -> list[str]:
         """Warnings about what a GPU gets right only by luck: one of each kind for each source line."""
-        found = {key: text for trace in self.traces.values() for key, text in trace.warnings.items()}
-        return list(found.values())
+        return list(self.warnings_by_site.values())
+
+    @property
+    def warnings_by_site(self) -> dict[tuple[str, str], str]:
+        """The same by kind and line. The text differs between calls, as it names programs and elements."""
+        return {key: text for trace in self.traces.values() for key, text in trace.warnings.items()}
 
     @property
     def stray_reads(self) -> dict[str, str]:
@@ -142,6 +148,7 @@ class CpuLauncher:
             raise UnsupportedError(text) from error
         finally:
             self.launches.tf32 |= trace.tf32
+            self.launches.narrow_sums |= trace.narrow_sums
         if self.emits_warnings:
             for text in list(trace.warnings.values())[known:]:
                 _warn_at_the_launch(text)
@@ -195,7 +202,8 @@ class GpuLauncher:
         with front_end_restored(), as_compile_errors(kernel, "this GPU", COMPILER_ERRORS):
             compiled = _launch_on_gpu(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         if compiled is not None and not warmup:
-            self.launches.tf32 |= _uses_tf32(compiled)
+            self.launches.tf32 |= _contains(compiled, _TF32_DOT)
+            self.launches.narrow_sums |= _contains(compiled, _NARROW_DOT)
         return compiled
 
     def _measure(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> None:
@@ -278,5 +286,5 @@ def plain_torch() -> Iterator[None]:
 
 
 @lru_cache(maxsize=1024)
-def _uses_tf32(compiled: Any) -> bool:
-    return _TF32_DOT.search(compiled.asm["ttir"]) is not None
+def _contains(compiled: Any, op: re.Pattern[str]) -> bool:
+    return op.search(compiled.asm["ttir"]) is not None

@@ -98,6 +98,7 @@ def _dot(op: Op, _: Translation) -> Effect:
     def dot(frame: Frame, a: Value, b: Value, accumulator: Value) -> list[Value]:
         frame.run.trace.tf32 |= usual is _tf32
         imprecise = terms if fp8_sums.has_enough(frame.run.threads.warp_count) else 0
+        frame.run.trace.narrow_sums |= imprecise > 0 or usual is _into_fp16
         product = _narrow_sum(frame, op, imprecise) or usual
         result = product(filled(plain(a), a_shape), filled(plain(b), b_shape), plain(accumulator))
         marks = [

@@ -25,6 +25,7 @@ class Trace:
     warnings: dict[tuple[str, str], str] = field(default_factory=dict)  # the first of each kind and line
     reached: set[Block | Op] = field(default_factory=set)  # blocks entered, and accesses with a live lane
     tf32: bool = False
+    narrow_sums: bool = False
     stray_reads: dict[str, str] = field(default_factory=dict)  # by pointer: the first that was let pass
     grid: tuple[int, ...] = (0, 0, 0)  # the most programs along each axis
     # By a loop's stack of lines: the most trips of one program, and the longest distance between its bounds.
