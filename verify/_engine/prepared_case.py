@@ -31,6 +31,7 @@ from kverify._oracle.expected import PASS_BYTES, Expected
 from kverify._oracle.slices import Slices, Window, sliceable_dims
 from kverify._oracle.usual_sizes import UsualSizes
 from kverify._sweep.budgeting import Attempt
+from kverify._sweep.repeated import DrawKind
 from kverify._torch.budget import Budget, Meter, OverBudget, OverMemoryLimit, memory_error, total_memory
 from kverify._torch.devices import one_thread
 from kverify._torch.draws import ForcedDraws, forcing, seed_torch
@@ -66,7 +67,7 @@ class CaseVerdict:
     ] = ()  # gradients that the kernel does not give, and that its examples do not require
     # Only if the reference is random: by result, the shift in its mean rank that would have been found.
     detectable: Mapping[str, float] | None = None
-    has_samples: bool = False  # whether the reference draws more than masks
+    draw_kind: DrawKind = DrawKind.MASKS
 
     @property
     def extents(self) -> Extents:
@@ -175,7 +176,7 @@ class PreparedCase:
         found = judge_random(observed, oracle, scope, self._draws.made, call, forced)
         verdict = self._verdict(observed, (found.tensors, found.findings))
         return replace(
-            verdict, unrounded=found.unrounded, detectable=found.detectable, has_samples=found.has_samples
+            verdict, unrounded=found.unrounded, detectable=found.detectable, draw_kind=found.draw_kind
         )
 
     def _judge_values(

@@ -177,7 +177,7 @@ class Runner:
             with limiting_compiles(compiles), remembering_launches(), self._dry:
                 sweep.run()
                 if builder.tally.detectable is not None:
-                    run_repeated(sweep.fitter, sweep.covering.space, builder.tally.has_samples)
+                    run_repeated(sweep.fitter, sweep.covering.space, builder.tally.draw_kind)
                 self._raise_unexplained()
             known_wrong = {fault.tensor for fault in builder.known.seen}
             weak = weakness(builder.tally, profile.min_compared, known_wrong, sweep.capped_dims)

@@ -15,7 +15,7 @@ from kverify._execute.guards import GuardedTensor
 from kverify._execute.recompiles import recompiling
 from kverify._inputs.tensors import Inputs, InputTensor
 from kverify._torch.dtypes import bits
-from kverify._triton import watch
+from kverify._triton import STAND_IN_GENERATORS, watch
 
 __all__ = ["Gradients", "Observed", "execute"]
 
@@ -78,6 +78,8 @@ def _execute(
                 earlier.forward(written)
                 earlier.backward({name: replace(up, values=-up.values) for name, up in upstream.items()})
         judged = prepare(own, earlier)
+        generators = _generators(inputs) if inputs.directions else []
+        states = [generator.get_state() for generator in generators]
         with suppress(Stopped), _detecting_reuse(earlier, judged):
             judged.forward(written)
             if case.interleaved:
@@ -88,6 +90,8 @@ def _execute(
             judged.backward_again(upstream)
         if inputs.directions and judged.observed.gradients is not None:
             twice = prepare(own)  # the passes so far may have overwritten what was saved
+            for generator, state in zip(generators, states, strict=True):  # for the same random draws
+                generator.set_state(state)
             with suppress(Stopped):
                 twice.forward(written)
                 twice.backward_twice(upstream)
@@ -96,6 +100,11 @@ def _execute(
     if earlier is not None and inputs.others:
         judged.observed.stale = _unchanged(earlier.observed, judged.observed)
     return judged.observed
+
+
+def _generators(inputs: Inputs) -> list[torch.Generator]:
+    given = [x for x in inputs.arguments.values() if isinstance(x, torch.Generator)]
+    return [torch.default_generator, *torch.cuda.default_generators, *STAND_IN_GENERATORS, *given]
 
 
 def _add_second_order(observed: Observed, twice: Observed) -> None:

@@ -20,6 +20,7 @@ from kverify._torch.formats import APPROXIMATE, FP32_EPS, SINGLE, FloatFormat
 
 Samples = Sequence[torch.Tensor | None]  # for each result of an op; None where it is exact
 
+_FLUSHED_SHARE = 2.0**-48  # of the exact value: what float64 may leave of a sample that was flushed to 0
 _POWER_LIKE = ("div", "reciprocal", "rsqrt", "sqrt")  # noise in the argument is only more noise in the result
 _LIMITED_DOMAIN = ("acos", "acosh", "asin", "atanh", "log", "log10", "log1p", "log2", "pow", "rsqrt", "sqrt")
 _ROUNDING = (OpKind.MULTIPLY, OpKind.FUNCTION, OpKind.SUM)
@@ -93,6 +94,7 @@ class NoiseRules:
         samples = self.shadows.read(tensor)
         if len(samples) == 1 or not samples.is_floating_point():
             return samples
+        samples = samples.masked_fill(samples.abs() < _FLUSHED_SHARE * tensor.abs(), 0)
         magnified = tensor + STEP_GAIN * (samples - tensor).nan_to_num_(0, 0, 0)
         return torch.where(samples.frac() == 0, samples, magnified)  # whole ones come from a step already
 

@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import kverify as kv
+from kverify._api import definition_of
+from kverify._config import make_options
+from kverify._inputs.case import decode
 from kverify.references import sampling
 
 
@@ -185,3 +188,127 @@ def test_stochastic_rounding(bits, status, randn):
 def test_a_reference_with_no_valid_distribution_is_not_compared():
     logits = torch.full((4, 8), -math.inf)
     assert compared(kernels.sampler(), categorical, logits)["status"] == "error"
+
+
+def replayed(check, case):
+    options = make_options("quick", (), "cpu", 0)
+    result = definition_of(check).run("check", "bfloat16", options, case=decode(f"v1,bfloat16,{case}"))
+    return result.message or result.status
+
+
+def stochastically_rounded(x):
+    step = 2.0 ** (x.abs().log2().floor() - 7)
+    return (torch.floor(x / step + torch.rand_like(x)) * step).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("rounded", "status"), [(stochastically_rounded, "passed"), (torch.Tensor.bfloat16, "failed")]
+)
+def test_stochastic_rounding_of_16_bit_inputs(rounded, status, randn):
+    def step_with(rounded):
+        return lambda p, g: rounded(p.float() - 0.01 * g.float())
+
+    result = compared(step_with(rounded), step_with(stochastically_rounded), *randn(2, 4096))
+    assert result["status"] == status
+
+
+def test_noise_of_about_an_ulp_may_not_be_left_out(randn):
+    def jitter(x):
+        return (x.float() * torch.empty_like(x.float()).uniform_(0.99, 1.01)).to(x.dtype)
+
+    assert said(compared(jitter, jitter, randn(4096))) == "passed"
+    assert "none of the reference's noise" in said(compared(torch.clone, jitter, randn(4096)))
+
+
+def test_noise_below_rounding_claims_no_detectable_error():
+    def reference(x):
+        return (x.float() * (1 + 1e-5 * torch.randn_like(x.float()))).to(x.dtype)
+
+    settings = {"grad": False, "values": "normal", "layouts": "contiguous", "dims": {"N": [1, 33, 500]}}
+    assert swept(torch.clone, reference, {"x": "N"}, **settings)["tensors"][0]["detectable"] is None
+
+
+def test_noise_without_tails_fails(randn):
+    def with_limit(limit):
+        return lambda x: (x.float() + torch.randn_like(x.float()).clamp(-limit, limit)).to(x.dtype)
+
+    assert "the wrong distribution" in said(compared(with_limit(3), with_limit(math.inf), randn(2**16)))
+
+
+@pytest.mark.parametrize(("shares", "words"), [(False, "passed"), (True, "share their draws")])
+def test_the_tensors_of_a_list_draw_apart(shares, words):
+    def kernel(xs):
+        seeds = [kernels.new_seed()] * len(xs) if shares else [kernels.new_seed() for _ in xs]
+        return [kernels.seeded_dropout(x, 0.5, seed) for x, seed in zip(xs, seeds, strict=True)]
+
+    args = {"xs": kv.TensorList("L", "N", same="N", empty=False)}
+    check = kv.check(kernel, lambda xs: [F.dropout(x, 0.5) for x in xs], args, grad=False)
+    assert words in replayed(check, "dim.L=2,dim.N=500,draws=4")
+
+
+@pytest.mark.parametrize("seed", [5, kv.Tensor("1", dtype=torch.int64)])
+def test_each_step_gets_another_seed(seed):
+    def kernel(state, seed):
+        state += kernels.seeded_dropout(torch.ones_like(state), 0.5, int(seed))
+
+    def reference(state, seed):
+        state += F.dropout(torch.ones_like(state), 0.5)
+
+    check = kv.check(kernel, reference, {"state": "N", "seed": seed}, inplace="state", grad=False, steps=4)
+    assert replayed(check, "dim.N=2000,steps=4") == "passed"
+
+
+@pytest.mark.parametrize(("shift", "words"), [(0, "passed"), (1, "grad2.grad.out does not use the draws")])
+def test_a_double_backward_keeps_the_mask(shift, words, randn):
+    class Dropout(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, seeds):
+            ctx.seeds = seeds[1:]
+            return kernels.seeded_dropout(x, 0.5, seeds[0])
+
+        @staticmethod
+        def backward(ctx, grad):
+            return Dropout.apply(grad, ctx.seeds), None
+
+    def kernel(x):
+        return Dropout.apply(x, (seed := kernels.new_seed(), seed, seed + shift))
+
+    x = randn(32, 256).requires_grad_()
+    assert words in said(compared(kernel, lambda x: F.dropout(x, 0.5), x, grad_order=2))
+
+
+def test_an_offset_of_16_bits_wraps():
+    def kernel(x):
+        return torch.cat([kernels.seeded_dropout(x, 0.5, seed) for seed in [kernels.new_seed()] * 2])
+
+    check = kv.check(kernel, lambda x: F.dropout(x.repeat(2), 0.5), {"x": "N"}, grad=False)
+    assert "elements 65536 apart" in replayed(check, "dim.N=65536,draws=4")
+
+
+@pytest.mark.slow
+def test_a_sweep_finds_a_mask_that_repeats_along_a_sum():
+    def summed(period):
+        def run(x):
+            kept = torch.rand(len(x), period or x.shape[1], device=x.device) > 0.5
+            return (x.float() * kept.repeat(1, x.shape[1] // kept.shape[1] + 1)[:, : x.shape[1]]).mean(1)
+
+        return run
+
+    settings = {"grad": False, "values": ["normal", "positive"], "layouts": "contiguous"}
+    assert swept(summed(128), summed(None), {"x": "M N"}, **settings)["status"] == "failed"
+
+
+@pytest.mark.slow
+def test_a_sweep_has_rows_longer_than_a_large_k():
+    settings = {"args": {"k": 50}, "values": "normal", "layouts": "contiguous"}
+    assert "can never occur" in said(
+        swept(kernels.top_k_sampler("one more"), sampling.top_k_sample, **settings)
+    )
+
+
+def test_probabilities_may_underflow_in_fp32(randn):
+    def accepted(target, draft):
+        p, q = (x.float().softmax(-1)[:, 0] for x in (target, draft))
+        return (torch.rand_like(p) * q < p).int()
+
+    assert said(compared(accepted, accepted, *100 * randn(2, 512, 8))) == "passed"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kverify._core.findings import Finding
-from kverify._core.names import SAVED
+from kverify._core.names import SAVED, in_step
 from kverify._describe.pair import Pair
 from kverify._execute.execute import Observed, execute
 from kverify._inputs.tensors import Inputs, InputTensor, rng_for
@@ -45,9 +45,9 @@ def seeded(inputs: Inputs, seed: int) -> Inputs:
 def with_seed_arguments(inputs: Inputs, seed: int) -> Inputs:
     """The inputs, with other values in each integer argument that is named like a seed."""
     changed: dict[str, object] = {}
-    for name, value in inputs.arguments.items():
-        if not _SEED_NAME.search(name):
-            continue
+    given = {name: x for name, x in inputs.arguments.items() if _SEED_NAME.search(name)}
+    later = {in_step(name, step): x for name, x in given.items() for step in range(2, inputs.case.steps + 1)}
+    for name, value in (given | later).items():
         if type(value) is int:
             changed[name] = int(rng_for(seed, name).integers(_SEEDS))
         elif isinstance(value, InputTensor) and value.values.dtype in (torch.int32, torch.int64):
@@ -67,7 +67,10 @@ def results_of(observed: Observed) -> dict[str, torch.Tensor]:
 
 
 class Calls:
-    """Makes independent calls of both sides. `oracle` is one of the reference's, and `names` are compared."""
+    """Makes independent calls of both sides. `oracle` is one of the reference's.
+
+    `alike` are the results to compare. `names` has one for a whole list of them, or for all their steps.
+    """
 
     def __init__(
         self,
@@ -75,17 +78,31 @@ class Calls:
         upstream: Mapping[str, InputTensor],
         written: Sequence[str],
         device: str,
-        names: Sequence[str],
+        alike: Sequence[str],
     ) -> None:
         self.oracle, self.upstream, self.written, self.device = oracle, upstream, written, device
-        self.names, self.case = names, oracle.inputs.case
+        groups = oracle.inputs.groups(oracle.outputs | oracle.gradients)
+        found = {name: [x for x in groups[name] if x in alike] for name in oracle.tensor_names}
+        self.members = {name: members for name, members in found.items() if members}
+        self.names, self.case = list(self.members), oracle.inputs.case
         self.inputs = replace(oracle.inputs, case=replace(self.case, compiled=False))
         self.pair = with_one_backward(oracle.pair)
-        self.exact: Tensors = {
-            name: x for name, x in (oracle.outputs | oracle.gradients).items() if x is not None
-        }
+        self._exact = {name: x for name, x in (oracle.outputs | oracle.gradients).items() if x is not None}
+        self.exact = self.joined(self._exact)
         self.rng = rng_for(self.case.seed, "calls")
-        self._indexed = {name: found for name in names if (found := self._indexed_by(name))}
+        self._indexed = {name: own for name in self.names if (own := self._indexed_by(name))}
+
+    def joined(self, tensors: Tensors) -> Tensors:
+        """These, and each list's elements in a row, so that draws which its tensors share are found."""
+        lists = {
+            name: torch.cat([tensors[x].detach().flatten() for x in members])
+            for name, members in self.members.items()
+            if members != [name] and tensors.keys() >= set(members)
+        }
+        return {**tensors, **lists}
+
+    def is_output(self, name: str) -> bool:
+        return self.members.get(name, [name])[0] in self.oracle.outputs
 
     def new_seed(self) -> int:
         return int(self.rng.integers(_SEEDS))
@@ -97,7 +114,7 @@ class Calls:
         findings = [each for each in observed.findings if each.ends_sweep]
         if observed.outputs is not None:
             findings += output_findings(observed.outputs, self.oracle)
-        results = results_of(observed)
+        results = self.joined(results_of(observed))
         if findings or not results.keys() >= set(self.names):
             raise CallFailed(findings or [Finding("crash", None, "it refuses a call that it took before")])
         return results
@@ -110,20 +127,20 @@ class Calls:
         with drawing(draws):
             outputs, gradients = self.oracle.nudged(values or {})
         found = {name: x for name, x in (outputs | gradients).items() if x is not None}
-        for name, exact in self.exact.items():
+        for name, exact in self._exact.items():
             if found.setdefault(name, torch.zeros_like(exact)).shape != exact.shape:
                 raise OracleError(f"the shape of the reference's {name} depends on its draws. Pad it to one.")
-        return found
+        return self.joined(found)
 
     def reference(self, count: int) -> dict[str, Array]:
         return self.stacked(self.reference_call(Draws(self.new_seed())) for _ in range(count))
 
-    def jittered(self) -> Tensors:
+    def jittered(self, in_fp32: bool = False) -> Tensors:
         """The inputs, moved by about one rounding. That breaks ties, and crosses the steps that are near."""
         values = {name: tensor.values for name, tensor in self.inputs.tensors.items()}
         for name, x in values.items():
             if x.is_floating_point() and x.itemsize > 1:
-                size = max(torch.finfo(x.dtype).eps / 2, _LEAST_JITTER)
+                size = _LEAST_JITTER if in_fp32 else max(torch.finfo(x.dtype).eps / 2, _LEAST_JITTER)
                 x, noise = x.double(), torch.as_tensor(self.rng.uniform(-1, 1, x.shape))
                 # Among probabilities, zeros and ones mean something.
                 is_signed = bool((x < 0).any() or (x > 1).any() or not x.any())

@@ -39,7 +39,7 @@ class _NotExact(Exception):
 def with_other_draws(calls: Calls, gradients: Sequence[str], tuned: Tuned) -> Finding | None:
     """The finding, if one of these gradients does not belong to the call's own forward pass."""
     names = [name.removeprefix("grad.") for name in gradients]
-    names = [name for name in names if calls.inputs.tensors[name].values.itemsize > 1]
+    names = [x for x in names if x in calls.inputs.tensors and calls.inputs.tensors[x].values.itemsize > 1]
 
     def kernel(seed: int, values: Tensors, backward: bool) -> Tensors:
         def changed(path: str, leaf: object) -> object:
@@ -85,7 +85,10 @@ def with_other_draws(calls: Calls, gradients: Sequence[str], tuned: Tuned) -> Fi
         return None
     details = (
         ("error", f"with one seed and no roundings, it misses a central difference by {np.median(ours):.2g}"),
-        ("likely cause", "the backward pass draws another mask, from another seed or at other offsets"),
+        (
+            "likely cause",
+            "the backward pass draws another mask, or the passes apply it at other points",
+        ),
         ("evidence", describe_evidence(test)),
     )
     title = f"grad.{worst} is not the gradient of what the same call returned"

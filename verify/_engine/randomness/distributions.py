@@ -9,7 +9,12 @@ import torch
 
 from kverify._core.findings import Finding
 from kverify._engine.randomness.calls import Calls, Tensors
-from kverify._engine.randomness.tolerances import first_tolerances, judged_elements, widened
+from kverify._engine.randomness.tolerances import (
+    first_tolerances,
+    judged_elements,
+    unsettled_elements,
+    widened,
+)
 from kverify._judge.distributions.features import Array, Feature, Features
 from kverify._judge.distributions.messages import wrong_distribution
 from kverify._judge.distributions.suspects import SUSPICIOUS, Suspect, screen
@@ -26,7 +31,18 @@ _CLEAR_SCORE, _CLEAR_ELEMENTS = 2, 256
 _PAST_ROUNDING = 1.5  # times its slack, from which a difference is worth a proof
 _HARDLY_EVER = 0.01
 # When several are proved, the one that says most is reported.
-_ORDER = ("impossible", "far", "across", "unseen", "size", "value", "frequency", "disagreement", "lag")
+_ORDER = (
+    "impossible",
+    "far",
+    "across",
+    "unseen",
+    "size",
+    "value",
+    "tail",
+    "frequency",
+    "disagreement",
+    "lag",
+)
 
 
 class DistributionJudge:
@@ -57,14 +73,17 @@ class DistributionJudge:
         """Take the tolerances that allow for all rounding, and return them."""
         if not self._is_widened:
             tolerance = widened(self.calls, self.features.tolerance)
+            unsettled, result_of = unsettled_elements(self.calls), self.calls.result_of
             judged = {
-                name: x & np.isfinite(tolerance.get(name, 0)) for name, x in self.features.judged.items()
+                name: x & np.isfinite(tolerance.get(name, 0)) & ~unsettled.get(result_of(name), np.False_)
+                for name, x in self.features.judged.items()
             }
             self.features, self._is_widened = replace(self.features, tolerance=tolerance, judged=judged), True
         return self.features.tolerance
 
     def _screen(self) -> tuple[dict[Feature, Array], list[Suspect]]:
         names = [x for x in self.features.names() if not self._masks_only or x.kind in _OF_MASKS]
+        names = [x for x in names if x.kind != "tail" or not self._has_pilot]  # one call has too few there
         values = self.features.of(self._seen, names, self._has_pilot)
         return values, screen(values, self._references)
 
@@ -89,7 +108,7 @@ class DistributionJudge:
 
     def shows_mask_in(self, gradient: str) -> bool:
         """Whether a gradient's elements show the same draws as an output's, one for one."""
-        pairs = (f for f in self._values if f.tensor == gradient and f.other in self.calls.oracle.outputs)
+        pairs = (f for f in self._values if f.tensor == gradient and self.calls.is_output(f.other))
         return any(self._values[f][: self._references].mean() < _HARDLY_EVER for f in pairs)
 
     def detectable(self) -> dict[str, float]:
@@ -105,9 +124,9 @@ class DistributionJudge:
         return found
 
     def _is_random(self, name: str) -> bool:
-        """Whether a fair share of its elements vary. Where none does, any change at all would be found."""
-        pilot = self.features.pilot[name]
-        return bool(((pilot != pilot[0]).any(0) & self.features.judged[name]).mean() > 0.5)
+        """Whether a fair share of its elements vary by more than rounding. Else a rank says nothing."""
+        varies = np.ptp(self.features.pilot[name], axis=0) > 2 * self.features.tolerance.get(name, 0)
+        return bool((varies & self.features.judged[name]).mean() > 0.5)
 
     def _exceeds_rounding(self, suspect: Suspect) -> bool:
         values = suspect.values(self._values[suspect.feature])
@@ -135,7 +154,9 @@ class DistributionJudge:
         calls = self.calls
         seeds = [calls.new_seed() for _ in range(_TWINS)]
         plain = calls.stacked(calls.reference_call(Draws(seed)) for seed in seeds)
-        moved = calls.stacked(calls.reference_call(Draws(seed), calls.jittered()) for seed in seeds)
+        # A result with no tolerance is rounded stochastically, which an earlier 16-bit rounding would defeat.
+        in_fp32 = any(name in calls.names and not x.any() for name, x in self.features.tolerance.items())
+        moved = calls.stacked(calls.reference_call(Draws(seed), calls.jittered(in_fp32)) for seed in seeds)
         for name, tolerance in self.features.tolerance.items():
             moved[name] = np.where(np.abs(moved[name] - plain[name]) <= tolerance, plain[name], moved[name])
         return plain, moved

@@ -1,5 +1,6 @@
 """Judges one call of a kernel whose reference is random, with the further calls that this takes."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
@@ -15,6 +16,7 @@ from kverify._engine.randomness.coupling import ForcedCase, draws_masks_only, wi
 from kverify._engine.randomness.derivative import with_other_draws
 from kverify._engine.randomness.distributions import DistributionJudge
 from kverify._engine.randomness.ends import at_the_ends
+from kverify._engine.randomness.frozen import without_draws
 from kverify._engine.randomness.outcomes import possible_results
 from kverify._execute.execute import Observed
 from kverify._inputs.tensors import InputTensor
@@ -25,6 +27,7 @@ from kverify._judge.tensor import TensorVerdict
 from kverify._judge.unrounded_runs import UnroundedRuns
 from kverify._oracle.draws import Draw, Draws
 from kverify._oracle.expected import Expected
+from kverify._sweep.repeated import DrawKind
 from kverify._torch.draws import ForcedDraws
 from kverify._torch.dtypes import bits
 from kverify._torch.poison import is_poison
@@ -57,7 +60,7 @@ class RandomVerdict:
     findings: list[Finding]
     detectable: Mapping[str, float] = field(default_factory=dict)
     unrounded: UnroundedRuns | None = None
-    has_samples: bool = False  # whether the reference draws more than masks
+    draw_kind: DrawKind = DrawKind.MASKS
 
 
 def judge_random(
@@ -79,7 +82,7 @@ def judge_random(
     }
     odd = {name: x for name, x in (observed.gradients or {}).items() if name not in alike}
     findings = compare_gradients(odd, oracle, scope, odd)[1]
-    calls = Calls(oracle, *call, [x for x in oracle.tensor_names if x in alike and results[x].numel()])
+    calls = Calls(oracle, *call, [x for x in alike if results[x].numel()])
     if not calls.names or any(each.ends_sweep for each in (*findings, *observed.findings)):
         return RandomVerdict({}, findings)
     tensors, unrounded = {}, None
@@ -90,7 +93,9 @@ def judge_random(
         tensors, unrounded = dict(kept.tensors), kept.unrounded
         seen = {each.key for each in (*findings, *observed.findings)}
         findings += [x.with_detail("draws", _ALL_KEPT) for x in kept.findings if x.key not in seen]
-        is_tiny = calls.inputs.ordinary is not None and max(results[x].numel() for x in calls.names) < _TINY
+        is_tiny = (
+            calls.inputs.ordinary is not None and max(calls.exact[x].numel() for x in calls.names) < _TINY
+        )
         if is_tiny or any(each.ends_sweep for each in findings):
             return RandomVerdict(tensors, findings, unrounded=unrounded)
     try:
@@ -99,16 +104,17 @@ def judge_random(
         rare = [x.with_detail("when", "in some calls") for x in failed.findings]
         rare = [replace(x, is_statistical=True, is_marginal=True) for x in rare]
         return RandomVerdict(tensors, [*findings, *rare])
-    return replace(
-        verdict, findings=[*findings, *verdict.findings], unrounded=unrounded, has_samples=not is_masks
-    )
+    sizes = {x.numel() for x in oracle.outputs.values()}
+    is_summed = any(math.prod(each.shape) not in sizes for each in made)
+    kind = DrawKind.SAMPLES if not is_masks else DrawKind.HIDDEN_MASKS if is_summed else DrawKind.MASKS
+    return replace(verdict, findings=[*findings, *verdict.findings], unrounded=unrounded, draw_kind=kind)
 
 
 def _by_statistics(
     calls: Calls, observed: Observed, made: Sequence[Draw], kept: Mapping[str, TensorVerdict]
 ) -> RandomVerdict:
     """The verdict by the kernel's real draws. A tensor that passes keeps its verdict with all `kept`."""
-    count, results = calls.case.draws, results_of(observed)
+    count, results = calls.case.draws, calls.joined(results_of(observed))
     if calls.inputs.ordinary is None:
         count = min(max(_SINGLE_CALL_ELEMENTS // max(calls.inputs.elements, 1) // 2 * 2, 4), 64)
     possible = possible_results(calls, made, _CANDIDATES[count > 0])
@@ -128,7 +134,7 @@ def _findings(
     calls: Calls, observed: Observed, made: Sequence[Draw], judge: DistributionJudge, is_deep: bool
 ) -> Iterator[Finding | None]:
     """The outcome of each test, in the order in which they are made."""
-    results = results_of(observed)
+    results = calls.joined(results_of(observed))
     yield _unwritten(calls, results, judge)
     yield judge.finding()
     hidden = [name for name in calls.names if covers("grad", name) and not judge.shows_mask_in(name)]
@@ -137,11 +143,12 @@ def _findings(
     if hidden and is_exact and not calls.case.values and not calls.inputs.is_large:
         yield with_other_draws(calls, hidden, observed.launches.tuned)
     second = {name: x for name, x in (observed.second_gradients or {}).items() if x is not None}
-    if name := _first_change(calls, judge, results, second):
+    if name := _first_change(calls, judge, results, calls.joined(second)):
         advice = ("what to do", "let the backward pass use the seed and the offsets of its forward pass")
         yield Finding("overwritten", SAVED, f"a second backward pass gives another {name}", (advice,))
     if is_deep:
         yield _not_reproducible(calls, judge)
+        yield without_draws(calls, judge.features, {name: results[name].dtype for name in calls.names})
         yield at_the_ends(calls, made, judge.features)
 
 

@@ -1,6 +1,7 @@
 """How far rounding may move each element of a random result, and which elements are judged."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from kverify._judge.distributions.features import Array
 from kverify._judge.rounding import policy_for
 from kverify._oracle.draws import Draws, drawing
 from kverify._oracle.expected import Expected
+from kverify._oracle.policy import FINEST, PrecisionPolicy
 from kverify._oracle.usual_sizes import UsualSizes
 from kverify._torch.budget import Meter
 from kverify._torch.formats import ulp
+from kverify.errors import OracleError
 
 _LEAST_EPS = 2.0**-20
 _ROUNDINGS = 2
@@ -35,11 +38,18 @@ def judged_elements(
             judged[name] = (np.abs(x) <= torch.finfo(dtypes[name]).max / room).all(0)
         else:
             judged[name] = np.isfinite(x).all(0)
-        mask = calls.oracle.masks.get(result)
-        specified = np.True_ if mask is None else calls.array(mask.expand(calls.exact[result].shape)) > 0
+        specified = _specified(calls, result)
         overflows |= bool((~judged[name] & specified).any())
         judged[name] &= specified
-    return {name: x & (not (overflows and name in calls.oracle.gradients)) for name, x in judged.items()}
+    return {name: x & (not overflows or calls.is_output(calls.result_of(name))) for name, x in judged.items()}
+
+
+def _specified(calls: Calls, result: str) -> Array | np.bool_:
+    masks, members = calls.oracle.masks, calls.members[result]
+    if masks.keys().isdisjoint(members):
+        return np.True_
+    whole = {x: masks.get(x, torch.tensor(True)).cpu().expand(calls.exact[x].shape) for x in members}
+    return calls.array(calls.joined(whole)[result]) > 0
 
 
 def first_tolerances(
@@ -65,15 +75,37 @@ def widened(calls: Calls, first: Mapping[str, Array]) -> dict[str, Array]:
     if calls.pair.settings.has_manual_tolerance or not floats:
         return found
     policy, usual = policy_for(calls.pair.settings, calls.case.dtype, "eager"), UsualSizes(oracle)
-    for _ in range(_CALLS):
+    for name, noise in _noise(calls, floats, policy):
+        found[name] = np.maximum(
+            found[name], _SIGMAS * np.maximum(noise, _of_row(np.nan_to_num(noise, posinf=0)))
+        )
+    sizes = {name: max(map(usual.at_scale, calls.members[name])) for name in floats}
+    return found | {name: np.maximum(found[name], _OF_USUAL * size) for name, size in sizes.items()}
+
+
+def unsettled_elements(calls: Calls) -> dict[str, Array]:
+    """Those of each integer result that fp32's rounding decides, as where two probabilities underflow."""
+    integers = [name for name in calls.names if not calls.exact[name].is_floating_point()]
+    found: dict[str, Array] = {}
+    with suppress(OracleError):  # an op whose noise has no model
+        for name, noise in _noise(calls, integers, FINEST):
+            found[name] = found.get(name, False) | (noise > 0)
+    return found
+
+
+def _noise(calls: Calls, names: Sequence[str], policy: PrecisionPolicy) -> list[tuple[str, Array]]:
+    """The rms noise of each element, under each of a few draws. Infinite where a kernel may overflow."""
+    oracle, found = calls.oracle, []
+    for _ in range(_CALLS if names else 0):
         with drawing(Draws(calls.new_seed())):
             expected = Expected(oracle.pair, oracle.inputs, oracle.device, Meter(), oracle.upstream)
-            for name in (name for name in floats if name in expected.tensor_names):
-                deviations, overflowed = expected.deviations(name, policy, _SAMPLES)
-                noise = np.nan_to_num(calls.array(deviations.square().mean(0).sqrt()), nan=np.inf)
-                noise = np.maximum(noise, _of_row(np.nan_to_num(noise, posinf=0)))
-                found[name] = np.maximum(found[name], np.inf if overflowed else _SIGMAS * noise)
-    return found | {name: np.maximum(found[name], _OF_USUAL * usual.at_scale(name)) for name in floats}
+            for name in (name for name in names if name in expected.tensor_names):
+                drawn = {x: expected.deviations(x, policy, _SAMPLES) for x in calls.members[name]}
+                rms = {x: samples.double().square().mean(0).sqrt() for x, (samples, _) in drawn.items()}
+                noise = np.nan_to_num(calls.array(calls.joined(rms)[name]), nan=np.inf, posinf=np.inf)
+                overflowed = any(flag for _, flag in drawn.values())
+                found.append((name, noise + np.inf if overflowed else noise))
+    return found
 
 
 def _of_row(x: Array) -> Array:

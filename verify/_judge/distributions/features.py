@@ -12,8 +12,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from kverify._core.names import SECOND, covers
-
 Array = npt.NDArray[Any]
 Calls = Mapping[str, Array]  # by tensor, with the call as the first axis
 
@@ -21,6 +19,7 @@ Kind = Literal[
     "value",  # its rank
     "size",  # the rank of its magnitude, which tells kept from dropped
     "spread",  # the square of its rank
+    "tail",  # whether it is far from its mean, by the spread of the whole tensor
     "frequency",  # the share of the pilot that equals it
     "unseen",  # whether none does
     "far",  # whether it is not finite, or far outside the pilot's range
@@ -30,6 +29,7 @@ Kind = Literal[
 ]
 _EQUAL_WITHIN = 2  # tolerances
 _FAR = 8  # times the pilot's range, or its largest magnitude
+_TAIL = 3.5  # standard deviations. Ranks among a few calls cannot see so far
 _MOST_PAIRS = 6
 
 
@@ -54,12 +54,11 @@ class Features:
         for name in self.pilot:
             kinds: tuple[Kind, ...] = ("value", "frequency", "far", "label")
             if name in self.tolerance:
-                kinds = ("size", "value", "spread", "unseen", "far")
+                kinds = ("size", "value", "spread", "tail", "unseen", "far")
             if name in self.possible:
                 kinds = ("impossible", *kinds)
             yield from (Feature(name, kind) for kind in kinds)
-        one_call = [name for name in self.pilot if not covers(SECOND, name)]  # those come from another
-        alike = (x for x in combinations(one_call, 2) if len({self.pilot[n].shape for n in x}) == 1)
+        alike = (x for x in combinations(self.pilot, 2) if len({self.pilot[n].shape for n in x}) == 1)
         yield from (Feature(second, "disagreement", first) for first, second in islice(alike, _MOST_PAIRS))
 
     def of(self, calls: Calls, wanted: Collection[Feature], has_pilot: bool = False) -> dict[Feature, Array]:
@@ -96,6 +95,8 @@ class _Batch:
                 found = self._ranked(name, feature.kind == "size")[0]
             case "spread":
                 found = np.square(self._ranked(name, False)[0])
+            case "tail":
+                found = self._is_in_tail(name)
             case "frequency":
                 found = self._ranked(name, False)[1]
             case "unseen":
@@ -127,6 +128,11 @@ class _Batch:
             count = np.float32(len(pilot) - self._has_pilot)
             self._ranks[name, by_size] = (below - above) / count, (count - (below + above)) / count
         return self._ranks[name, by_size]
+
+    def _is_in_tail(self, name: str) -> Array:
+        pilot, judged = self._features.pilot[name], self._features.judged[name]
+        variance = pilot.var(0, ddof=1)[judged].sum() / max(judged.sum(), 1)
+        return np.abs(self._calls[name] - pilot.mean(0)) > _TAIL * np.sqrt(variance)  # type: ignore[no-any-return]
 
     def _is_far(self, name: str) -> Array:
         pilot, tolerance = self._features.pilot[name], self._features.tolerance.get(name, 1)

@@ -41,6 +41,8 @@ def wrong_distribution(
         zeros = [np.mean((x[name] == 0) != (x[feature.other] == 0)) for x in (ours, theirs)]
         found = f"just one of the two is zero in {zeros[0]:.2%} of the elements, and {zeros[1]:.2%} should be"
         details = [("found", found), ("what to do", "save the mask, or the seed and the offsets, for both")]
+        if not any(zeros):
+            details = [("found", "the two do not vary together as the reference's do")]
     elif feature.kind == "impossible":
         title = f"{result} has results that can never occur"
         is_impossible = np.stack([(x != possible[name]).all(0) for x in ours[name]])
@@ -65,9 +67,7 @@ def _shared(suspect: Suspect, result: str, ours: Array) -> tuple[str, list[tuple
         return f"calls share their draws, in {result}", [("found", found), ("what to do", advice)]
     pair = [at(result, tuple(map(int, np.unravel_index(index, shape)))) for index in (0, lag)]
     if suspect.sign < 0:
-        found = (
-            f"elements {lag} apart, such as {pair[0]} and {pair[1]}, are less correlated than they should be"
-        )
+        found = f"elements {lag} apart, such as {pair[0]} and {pair[1]}, have too low a correlation"
         return f"the elements of {result} draw differently from the reference's", [("found", found)]
     found = f"elements {lag} apart are correlated, such as {pair[0]} and {pair[1]}"
     advice = "give each element an offset of its own, with every program id and loop index in it"

@@ -79,6 +79,7 @@ def screen(features: Mapping[Feature, Array], references: int) -> list[Suspect]:
         found += _of_means(feature, x, references)
         if feature.kind in _DEPENDENT and (calls > 1 or feature.kind != "spread"):
             found += _of_products(feature, x.reshape(len(x), -1)[:, : _LONGEST[calls > 1]], references)
+            found += _of_wraps(feature, x.reshape(len(x), -1), references, _LONGEST[calls > 1])
     return found
 
 
@@ -116,6 +117,15 @@ def _of_products(feature: Feature, flat: Array, references: int) -> Iterator[Sus
         across = np.concatenate([earlier, products[:, :count] * weights], 1)
         if leading := _leading(feature, across, references // 2):
             yield replace(leading[1], lag=leading[0] + 1 - count, across=True)
+
+
+def _of_wraps(feature: Feature, flat: Array, references: int, lag: int) -> Iterator[Suspect]:
+    """At the powers of two from `lag` up, where an offset of too few bits wraps."""
+    while (count := flat.shape[1] - lag) >= _LEAST_POOLED:
+        products = _means(flat[:, :count] * flat[:, lag:])[:, None]
+        if leading := _leading(feature, products, references, float(flat[0].var()) ** 2 / count):
+            yield replace(leading[1], lag=lag)
+        lag *= 2
 
 
 def _leading(
