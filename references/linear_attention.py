@@ -21,6 +21,7 @@ _ARGS = {
     "initial_state": kv.Tensor("B H K V", dtype=torch.float32, optional=True),
     "output_final_state": [False, True],
 }
+_FINITE = kv.Without("neg_inf")  # an infinity stays one or becomes NaN, by the order of the products
 _MODEL = {"model": kv.Example({"B": 2, "T": 1024, "H": 4, "K": 128, "V": 128}, dtypes=[torch.bfloat16])}
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
@@ -72,6 +73,7 @@ def _scaled(q: torch.Tensor, scale: float | None) -> torch.Tensor:
 
 @kv.op(
     args={**_ARGS, "g": _log_gates("B T H K")},
+    values=_FINITE,
     independent=["B", "H"],
     examples=_MODEL,
     work=kv.Work(flops=lambda B, T, H, K, V: 4 * B * T * H * K * V),
@@ -103,6 +105,7 @@ def gated_linear_attention(
         "g": _log_gates("B T H"),
         "beta": kv.Tensor("B T H", low=0, high=1),
     },
+    values=_FINITE,
     independent=["B", "H"],
     examples=_MODEL,
     work=kv.Work(flops=lambda B, T, H, K, V: 6 * B * T * H * K * V),

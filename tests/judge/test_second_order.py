@@ -67,7 +67,7 @@ def test_a_sweep_passes_the_twin_and_tries_a_constant_upstream_gradient(swept):
     assert "frozen=grad.out" in first_finding(check)["case"]
 
 
-@pytest.mark.parametrize("op", [F.relu, lambda x: 2 * x])
+@pytest.mark.parametrize("op", [lambda x: F.relu(x), lambda x: 2 * x])
 def test_a_second_derivative_that_is_zero_passes(op, swept):
     assert swept(op, op, "N", grad=True, grad_order=2)["status"] == "passed"
 
@@ -105,6 +105,12 @@ def test_a_gradient_between_two_functions_may_overflow_fp16(randn):
 
     x = randn(200, dtype=torch.float16) / 8
     assert compared(kernel, lambda x: 1024 * x, x)["status"] == "passed"
+
+
+@pytest.mark.parametrize("kernel", [lambda x: x.exp().log1p(), lambda x: F.softplus(x)])
+def test_softplus_may_turn_linear_or_not(kernel, randn):
+    x = torch.cat([randn(500), 20.125 + randn(500).abs() / 8]).float()
+    assert compared(kernel, lambda x: F.softplus(x), x)["status"] == "passed"
 
 
 def test_modules(randn):

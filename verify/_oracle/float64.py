@@ -38,6 +38,7 @@ _WITH_INDICES: dict[Any, tuple[Any, Any]] = {
 }
 _GRID_SAMPLERS = (F.grid_sample, torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d)
 _STEPS_PER_TERM = 12  # of a decomposition, forward and backward
+_SOFTPLUS_IS_LINEAR = 40  # from where it is so in float64. torch's 20 is for fp32
 _CASTS_FP8 = ("_to_copy", "copy_")
 _MOVES_FP8 = frozenset(
     """
@@ -218,6 +219,8 @@ class _RewriteMode(TorchFunctionMode):
             args = [args[0], *_with_real_contractions(args[0], operands)]
         elif func in (F.rms_norm, torch.rms_norm) and len(args) < 4 and kwargs.get("eps") is None:
             kwargs["eps"] = torch.finfo(torch.float32).eps  # the default follows the dtype of the sum
+        elif func is F.softplus and len(args) < 3 and kwargs.get("threshold", 20) == 20:
+            kwargs["threshold"] = _SOFTPLUS_IS_LINEAR
         elif func in (torch.Tensor.numpy, torch.Tensor.__array__) and args[0].is_floating_point():
             raise OracleError(
                 "the reference hands a float tensor to numpy, where its rounding cannot be modelled. "
