@@ -8,7 +8,7 @@ from liger_kernel.transformers import functional as liger
 import kverify as kv
 
 
-def findings(check, profile=None):
+def findings(check, profile="default"):
     (result,) = check.run(profile=profile, dtype=torch.bfloat16, seed=0).to_dict()["checks"]
     assert result["status"] == "failed"
     return {(found["kind"], found["tensor"]): found["message"] for found in result["failure"]["findings"]}

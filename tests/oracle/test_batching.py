@@ -41,6 +41,9 @@ CALLS = [
     (aten.bmm.default, [X, tensor(4, 5, 2)]),
     (aten.bmm.default, [tensor(4, 3, 1), tensor(4, 1, 2)]),
     (aten.clone.default, [X.mT]),
+    (aten._fft_r2c.default, [X, [0, 2], 0, True]),
+    (aten._fft_c2c.default, [X * 1j + 1, [1], 1, False]),
+    (aten._fft_c2r.default, [X + 0j, [2], 2, 8]),
     (aten.masked_fill.Scalar, [X, tensor(5) > 0, -torch.inf]),
     (aten.masked_fill.Scalar, [tensor(5), X > 0, 2]),
 ]

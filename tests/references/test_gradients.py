@@ -26,6 +26,7 @@ OPS = {
     "layer_norm": (ref.layer_norm, [(2, 5), (5,), (5,)]),
     "embedding": (lambda weight: ref.embedding(torch.tensor([2, 0, 2]), weight), [(4, 3)]),
     "grouped_query_attention": (ref.grouped_query_attention, [(1, 3, 4, 2), (1, 3, 2, 2), (1, 3, 2, 2)]),
+    "dropout": (lambda x: (torch.manual_seed(0), ref.dropout(x, 0.5))[1], [(2, 5)]),
     "swiglu": (ref.swiglu, [(2, 5), (2, 5)]),
     "rope": (lambda x: ref.rope(x, *torch.linspace(-1, 1, 12).double().view(2, 3, 2)), [(1, 2, 3, 4)]),
     "fmha": (lambda *qkv: ref.fmha(*qkv, causal=True), [(1, 3, 2, 4), (1, 5, 2, 4), (1, 5, 2, 3)]),
@@ -85,10 +86,10 @@ def test_a_module(name):
 
 
 def test_no_reference_is_left_out():
-    without_gradients = {"block_topk_index", "lightning_slopes"}
+    without_gradients = {"block_topk_index", "lightning_slopes", "top_k_sample", "top_p_sample"}
     for_inference = ("quantisers", "scaled_matmuls", "paged", "experts")
     # These compute in fp32. test_training.py holds their gradients against those of their definitions.
     in_fp32 = ("losses", "linear_attention")
-    elsewhere = (*for_inference, *in_fp32)
+    elsewhere = (*for_inference, *in_fp32, "optimizers")
     names = {name for name in ref.__all__ if not getattr(ref, name).__module__.endswith(elsewhere)}
     assert names == {*OPS, *MODULES, *without_gradients}

@@ -45,6 +45,7 @@ def test_a_failure_has_the_case_the_error_the_remedy_and_the_command(swept):
 def test_every_metric_is_printed_whole_at_any_width(width):
     names = [name for name, kind in TensorResult.__annotations__.items() if kind is float]
     names += [name for name, kind in TensorResult.__base__.__annotations__.items() if kind is float]
+    names.remove("detectable")  # a note gives it
     metrics = {name: 101.0 + index for index, name in enumerate(names)} | {"tolerance_used": 0.37}
     metrics["loose_share"] = 0.12
     tensor = TensorResult(name="grad.x", cases=3, precision="fused", bound="eager", test="bias", **metrics)

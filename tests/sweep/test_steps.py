@@ -59,8 +59,9 @@ def test_a_counter_also_starts_late():
 
 def test_a_lost_decay_shows_only_as_drift():
     check = kv.check(average_in_16_bits, average, **AVERAGE)
-    assert replayed(check, "dim.N=256").status == "passed"
-    description, case = definition_of(check).description, decode("v1,bfloat16,dim.N=256,steps=100")
+    assert replayed(check, "dim.N=256,values.x=large").status == "passed"
+    case = decode("v1,bfloat16,dim.N=256,values.x=large,steps=100")
+    description = definition_of(check).description
     verdict = run_case(description.pair, build_inputs(description, case), "cpu")
     assert verdict.findings[0].cause == "rounding"
 
