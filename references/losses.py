@@ -5,8 +5,9 @@ import torch.nn.functional as F
 
 import kverify as kv
 
-_TARGET = kv.Index("T", below="V", sentinel=-100)
+_TARGET = kv.Index("T", below="V", sentinel="ignore_index")
 _OPTIONS = {
+    "ignore_index": [-100, 0],
     "label_smoothing": [0.0, 0.1],
     "reduction": ["mean", "sum", "none"],
     "softcap": [None, 30.0],

@@ -109,6 +109,10 @@ def _mean_over_all_targets(logits, target):
     return F.cross_entropy(logits.float(), target, reduction="sum") / len(target)
 
 
+def _ignores_negative_targets(logits, target, ignore_index):
+    return ref.cross_entropy(logits, target.masked_fill(target < 0, -100))
+
+
 def _heads_in_turn(q, k, v):
     return ref.grouped_query_attention(q, *(x.repeat(1, 1, q.shape[2] // k.shape[2], 1) for x in (k, v)))
 
@@ -123,12 +127,13 @@ def _forgets_after_a_chunk(q, k, v, g, beta):
     ("kernel", "reference"),
     [
         (_mean_over_all_targets, ref.cross_entropy),
+        (_ignores_negative_targets, ref.cross_entropy),
         (lambda logits, target, softcap: ref.cross_entropy(logits, target), ref.cross_entropy),
         (lambda indices, weight, padding_idx: weight.float()[indices].to(weight.dtype), ref.embedding),
         (_heads_in_turn, ref.grouped_query_attention),
         (_forgets_after_a_chunk, ref.gated_delta_rule),
     ],
-    ids=["ignored targets", "soft cap", "padding", "groups", "chunks"],
+    ids=["ignored targets", "another ignore_index", "soft cap", "padding", "groups", "chunks"],
 )
 def test_a_description_reaches_the_usual_fault(kernel, reference):
     assert [found["cause"] for found in run(kernel, reference)["failure"]["findings"][:1]] == ["formula"]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import kverify as kv
+from kverify.errors import DescriptionError
 
 
 def seen(args, **settings):
@@ -81,3 +82,9 @@ def test_they_are_contiguous_unless_layouts_names_them():
 def test_a_tie_that_does_not_fit_is_named(changed, said):
     with pytest.raises(kv.errors.DescriptionError, match=said):
         seen(PAGED | changed)
+
+
+def test_a_sentinel_names_only_an_int_option():
+    args = {"x": kv.Index("T", below=5, sentinel="ignored"), "ignored": [None, 1]}
+    with pytest.raises(DescriptionError, match="no int option"):
+        kv.check(lambda x, ignored: x, lambda x, ignored: x, args)

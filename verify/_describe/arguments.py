@@ -147,6 +147,12 @@ def read_argument(name: str, value: Any) -> Argument:
 def validate_ties(arguments: Mapping[str, Argument]) -> None:
     """Refuse a spec that is tied to an argument of another kind, or with another number of sequences."""
     for name, argument in arguments.items():
+        if isinstance(argument.spec, Index) and isinstance(option := argument.spec.sentinel, str):
+            named = getattr(arguments.get(option), "spec", None)
+            if not (isinstance(named, OneOf) and all(type(x) is int for x in named.values)):
+                raise DescriptionError(
+                    f"the sentinel of args[{name!r}] is {option!r}, which is no int option in args."
+                )
         if argument.tied_to is None:
             continue
         spec, other = argument.spec, getattr(arguments.get(argument.tied_to), "spec", None)
@@ -259,7 +265,8 @@ def _is_number(value: object) -> bool:
 def _validated_integers(spec: Metadata) -> Metadata:
     if not isinstance(spec.dtype, torch.dtype) or spec.dtype.is_floating_point or spec.dtype.is_complex:
         raise DescriptionError(f"kv.{type(spec).__name__} needs an integer dtype, not {spec.dtype!r}.")
-    if isinstance(spec, Index | BlockTable) and not isinstance(spec.sentinel, int | None):
+    allowed = int | str | None if isinstance(spec, Index) else int | None
+    if isinstance(spec, Index | BlockTable) and not isinstance(spec.sentinel, allowed):
         raise DescriptionError(
             f"the sentinel of a kv.{type(spec).__name__} must be an int, not {spec.sentinel!r}."
         )

@@ -85,14 +85,15 @@ class Index:
     """A tensor of indices in `args`, from 0 to `below` - 1: `kv.Index("B T", below="V", sentinel=-100)`.
 
     `below` is a number, a dim or an expression of dims. In some cases a part of the indices is the
-    `sentinel`, such as a loss's `ignore_index` or a padding slot. Along the last dim, `distinct` indices
-    never repeat, and `sorted` ones never fall, with the sentinels last. An `optional` tensor may be None.
+    `sentinel`: a number, such as a padding slot, or the name of an option, such as "ignore_index". Along the
+    last dim, `distinct` indices never repeat, and `sorted` ones never fall, with the sentinels last. An
+    `optional` tensor may be None.
     """
 
     shape: str
     _: KW_ONLY
     below: str | int
-    sentinel: int | None = None
+    sentinel: int | str | None = None
     distinct: bool = False
     sorted: bool = False
     dtype: torch.dtype = torch.int64
