@@ -224,6 +224,21 @@ def test_two_dims_that_share_a_grid_axis_both_get_several_tiles(swept, fault, st
     )
 
 
+@pytest.mark.slow
+def test_so_do_they_where_one_counts_whole_tiles(swept):
+    def kernel(a, b):
+        out = a.new_empty(len(a), len(b))
+        grid = (triton.cdiv(len(a), 128) * len(b) // 128,)
+        _outer[grid](a[:, 0].clone(), b[:, 0].clone(), out, *out.shape, False)
+        return out + a[:, 1:] @ b[:, 1:].T
+
+    args = {"a": "M 128*G", "b": "128*H 128*G"}
+    result = swept(kernel, lambda a, b: a @ b.T, args, "default", layouts="contiguous", values="normal")
+
+    assert result["status"] == "passed"
+    assert max(map(int, result["coverage"]["sizes"]["M"])) > 8 * 128
+
+
 @triton.jit
 def _block_max(x_ptr, out_ptr, N, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

@@ -315,15 +315,19 @@ class Growth:
         tiles: dict[ExtentSite, dict[str, int]] = {site: {} for site in flat}
         for dim in filter(base.case.has_dim, self.space.growing):
             result = self._grown(base.case, dim, self._ragged(dim, _WIDE))
+            if result.outcome is Outcome.OVERSIZED:  # as for a dim that counts whole tiles
+                result = self._grown(base.case, dim, self._ragged(dim, _GROUPED))
             for site, programs in flat.items():
                 times = result.extents.sites.get(site, Extent(0)).count / programs
                 if result.compared and times > 1:
                     tiles[site][dim] = 2 ** math.ceil(math.log2(result.case.size(dim) / times))
+        longest = {dim: self._largest(dim, self.fitter.compared) for dim in self.space.growing}
         wanted = dict.fromkeys(
             ((many, _GROUPED * own[many] + 3), (two, own[two] * 5 // 4 + 1))
             for own in tiles.values()
             for many, two in itertools.permutations(own, 2)
-            if own[many] <= _UNTILED or own[two] > _UNTILED  # a long dim beside small ones is covered already
+            # A long dim beside small ones is usually covered already.
+            if own[many] <= _UNTILED or own[two] > _UNTILED or longest[many] <= _GROUPED * own[many]
         )
         for pair in wanted:
             sizes = {dim: max(self._ragged(dim, size), base.case.size(dim)) for dim, size in pair}
