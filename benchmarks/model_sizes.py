@@ -5,7 +5,6 @@ Usage: python benchmarks/model_sizes.py [--planted] [NAME...]
 A time covers the whole case, from making its inputs to the verdict, with the kernels compiled. The memory is
 the most that torch had allocated outside the kernel's own passes. `--planted` makes one kernel 3% too large
 in each of the two deep models, where the check must fail: phase 2's backward, and SwiGLU's forward.
-docs/measurements.md has the figures, under "Errors at model sizes".
 """
 
 import argparse
