@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import kverify as kv
+from kverify._api import definition_of
+from kverify._inputs.build import build_inputs
+from kverify._inputs.case import Case
 from kverify.errors import DescriptionError
 
 
@@ -88,3 +91,13 @@ def test_a_sentinel_names_only_an_int_option():
     args = {"x": kv.Index("T", below=5, sentinel="ignored"), "ignored": [None, 1]}
     with pytest.raises(DescriptionError, match="no int option"):
         kv.check(lambda x, ignored: x, lambda x, ignored: x, args)
+
+
+def test_a_sentinel_follows_an_examples_option():
+    args = {"x": kv.Index("T", below=5, sentinel="ignored"), "ignored": [-100, 0]}
+    examples = {"own": kv.Example({"T": 50}, options={"ignored": -7})}
+    description = definition_of(
+        kv.check(lambda x, ignored: x, lambda x, ignored: x, args, examples=examples)
+    ).description
+    cases = (Case(torch.float32, {"T": 50}, example="own", seed=seed) for seed in range(8))
+    assert min(int(build_inputs(description, case).tensors["x"].values.min()) for case in cases) == -7

@@ -148,8 +148,8 @@ def validate_ties(arguments: Mapping[str, Argument]) -> None:
     """Refuse a spec that is tied to an argument of another kind, or with another number of sequences."""
     for name, argument in arguments.items():
         if isinstance(argument.spec, Index) and isinstance(option := argument.spec.sentinel, str):
-            named = getattr(arguments.get(option), "spec", None)
-            if not (isinstance(named, OneOf) and all(type(x) is int for x in named.values)):
+            named = arguments.get(option)
+            if not (named and isinstance(named.spec, OneOf) and named.is_size):
                 raise DescriptionError(
                     f"the sentinel of args[{name!r}] is {option!r}, which is no int option in args."
                 )

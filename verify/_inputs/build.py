@@ -340,8 +340,8 @@ class _Builder:
         arguments, shape = self.description.arguments, self.shapes[name]
         argument, bound = arguments[name], self._size(arguments[name].bound)
         if isinstance(spec, Index):
-            if isinstance(option := spec.sentinel, str):
-                spec = replace(spec, sentinel=arguments[option].option(self.case.options.get(option, 0)))
+            if isinstance(spec.sentinel, str):
+                spec = replace(spec, sentinel=_sizes(self.description, self.case)[spec.sentinel])
             return metadata.fill_indices(spec, shape, bound, rng, values.NEG_INF in self.case.values.values())
         if isinstance(spec, CuSeqlens):
             return metadata.fill_boundaries(spec, shape[0] - 1, bound, rng)
