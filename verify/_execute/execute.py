@@ -15,9 +15,10 @@ from kverify._execute.guards import GuardedTensor
 from kverify._execute.recompiles import recompiling
 from kverify._inputs.tensors import Inputs, InputTensor
 from kverify._torch.dtypes import bits
+from kverify._torch.global_state import default_generators
 from kverify._triton import STAND_IN_GENERATORS, watch
 
-__all__ = ["Gradients", "Observed", "execute"]
+__all__ = ["Gradients", "Observed", "execute", "other_generators"]
 
 
 def execute(
@@ -78,7 +79,7 @@ def _execute(
                 earlier.forward(written)
                 earlier.backward({name: replace(up, values=-up.values) for name, up in upstream.items()})
         judged = prepare(own, earlier)
-        generators = _generators(inputs) if inputs.directions else []
+        generators = [*default_generators(), *other_generators(inputs)] if inputs.directions else []
         states = [generator.get_state() for generator in generators]
         with suppress(Stopped), _detecting_reuse(earlier, judged):
             judged.forward(written)
@@ -102,9 +103,9 @@ def _execute(
     return judged.observed
 
 
-def _generators(inputs: Inputs) -> list[torch.Generator]:
-    given = [x for x in inputs.arguments.values() if isinstance(x, torch.Generator)]
-    return [torch.default_generator, *torch.cuda.default_generators, *STAND_IN_GENERATORS, *given]
+def other_generators(inputs: Inputs) -> list[torch.Generator]:
+    """Those that a call may draw from besides torch's own: the stand-in GPU's, and its arguments."""
+    return [*STAND_IN_GENERATORS, *(x for x in inputs.arguments.values() if isinstance(x, torch.Generator))]
 
 
 def _add_second_order(observed: Observed, twice: Observed) -> None:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from kverify._core.patching import patched_variable
 from kverify._torch.dispatch import WrapperMode, traits_of
+from kverify._torch.global_state import default_generators
 
 aten = torch.ops.aten
 
@@ -68,7 +69,7 @@ FORCED: ContextVar[ForcedDraws | None] = ContextVar("forced", default=None)
 
 def seed_torch(seed: int, others: Sequence[torch.Generator] = ()) -> None:
     """Like `torch.manual_seed`, which would also leave a seed behind for a GPU that is not in use yet."""
-    for generator in (torch.default_generator, *torch.cuda.default_generators):
+    for generator in default_generators():
         generator.manual_seed(seed % 2**63)
     for offset, generator in enumerate(others, 1):
         generator.manual_seed(seed + offset)

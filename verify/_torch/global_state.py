@@ -13,6 +13,11 @@ import torch
 from kverify._core.patching import patched
 
 
+def default_generators() -> list[torch.Generator]:
+    """torch's own. The GPUs have none until CUDA is initialized, which this must not cause."""
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
 @contextmanager
 def keeping_random_states() -> Iterator[None]:
     """Restore the global generators of Python, numpy and torch after the block.
@@ -20,8 +25,7 @@ def keeping_random_states() -> Iterator[None]:
     kverify draws from its own, but a kernel, a build function or an imported module may draw from these.
     """
     of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
-    gpus = torch.cuda.default_generators  # empty until CUDA is initialized, which this must not cause
-    of_torch = [(generator, generator.get_state()) for generator in (torch.default_generator, *gpus)]
+    of_torch = [(generator, generator.get_state()) for generator in default_generators()]
     try:
         yield
     finally:

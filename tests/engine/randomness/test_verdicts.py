@@ -22,6 +22,11 @@ def attention(q, k, v, p):
     return F.scaled_dot_product_attention(q, k, v, dropout_p=p)
 
 
+def stochastically_rounded(x):
+    step = 2.0 ** (x.abs().log2().floor() - 7)
+    return (torch.floor(x / step + torch.rand_like(x)) * step).bfloat16()
+
+
 def compared(kernel, reference, *arguments, **settings):
     return kv.compare(kernel, reference, arguments, **settings).to_dict()["checks"][0]
 
@@ -178,11 +183,7 @@ def test_stochastic_rounding(bits, status, randn):
         noise = torch.randint(2**bits, x.shape, device=x.device, dtype=torch.int32)
         return (x.view(torch.int32) + noise & -(2**16)).view(torch.float32).bfloat16()
 
-    def reference(x):
-        step = 2.0 ** (x.abs().log2().floor() - 7)
-        return (torch.floor(x / step + torch.rand_like(x)) * step).bfloat16()
-
-    assert compared(kernel, reference, randn(32, 128, dtype=torch.float32))["status"] == status
+    assert compared(kernel, stochastically_rounded, randn(32, 128, dtype=torch.float32))["status"] == status
 
 
 def test_a_reference_with_no_valid_distribution_is_not_compared():
@@ -194,11 +195,6 @@ def replayed(check, case):
     options = make_options("quick", (), "cpu", 0)
     result = definition_of(check).run("check", "bfloat16", options, case=decode(f"v1,bfloat16,{case}"))
     return result.message or result.status
-
-
-def stochastically_rounded(x):
-    step = 2.0 ** (x.abs().log2().floor() - 7)
-    return (torch.floor(x / step + torch.rand_like(x)) * step).bfloat16()
 
 
 @pytest.mark.parametrize(

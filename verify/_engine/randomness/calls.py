@@ -10,14 +10,13 @@ import torch
 from kverify._core.findings import Finding
 from kverify._core.names import SAVED, in_step
 from kverify._describe.pair import Pair
-from kverify._execute.execute import Observed, execute
+from kverify._execute.execute import Observed, execute, other_generators
 from kverify._inputs.tensors import Inputs, InputTensor, rng_for
 from kverify._judge.distributions.features import Array
 from kverify._judge.structure import output_findings
 from kverify._oracle.draws import Draws, drawing
 from kverify._oracle.expected import Expected
 from kverify._torch.draws import seed_torch
-from kverify._triton import STAND_IN_GENERATORS
 from kverify.errors import OracleError
 
 Tensors = Mapping[str, torch.Tensor]
@@ -37,8 +36,7 @@ class CallFailed(Exception):
 
 def seeded(inputs: Inputs, seed: int) -> Inputs:
     """Seed the generators for a call on these inputs, and return them with new seeds as arguments too."""
-    given = [x for x in inputs.arguments.values() if isinstance(x, torch.Generator)]
-    seed_torch(seed, [*STAND_IN_GENERATORS, *given])
+    seed_torch(seed, other_generators(inputs))
     return with_seed_arguments(inputs, seed)
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from kverify._core.findings import Finding
 from kverify._engine.randomness.calls import Calls, Tensors
@@ -61,10 +60,10 @@ class DistributionJudge:
         ours = calls.kernel(count) if count else calls.stacked([first])
         self._seen = {name: np.concatenate([x, ours[name]]) for name, x in theirs.items()}
         # For one call, the pilot stands in for further calls of the reference.
-        self._has_pilot, dtypes = not count, _dtypes(first)
+        self._has_pilot, self.dtypes = not count, {name: x.dtype for name, x in first.items()}
         pilot = calls.reference(min(self._references, _PILOT)) if count else theirs
-        judged = judged_elements(calls, pilot, dtypes)
-        self.features = Features(pilot, first_tolerances(calls, pilot, dtypes), judged, possible)
+        judged = judged_elements(calls, pilot, self.dtypes)
+        self.features = Features(pilot, first_tolerances(calls, pilot, self.dtypes), judged, possible)
         self._is_widened = False
         self._steps: dict[Feature, Array] = {}  # how far each moves where rounding crosses a step
         self._values, self.suspects = self._screen()
@@ -205,10 +204,6 @@ class DistributionJudge:
         finding = wrong_distribution(suspect, result, proof, ours, theirs, self.features.possible)
         is_clear = suspect.score > _CLEAR_SCORE and ours[name][0].size >= _CLEAR_ELEMENTS
         return replace(finding, is_marginal=not (is_clear and proof.calls <= STAGES[1][0]))
-
-
-def _dtypes(results: Tensors) -> dict[str, torch.dtype]:
-    return {name: x.dtype for name, x in results.items()}
 
 
 def _subject(suspect: Suspect) -> tuple[str, str]:

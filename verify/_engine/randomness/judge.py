@@ -120,7 +120,7 @@ def _by_statistics(
     possible = possible_results(calls, made, _CANDIDATES[count > 0])
     with np.errstate(all="ignore"):
         judge = DistributionJudge(calls, results, count + count % 2, possible, bool(kept) and not count)
-        finding = next(filter(None, _findings(calls, observed, made, judge, count > 0)), None)
+        finding = next(filter(None, _findings(calls, observed, results, made, judge, count > 0)), None)
         finding = finding and replace(finding, is_statistical=True)
         detectable = judge.detectable() if count and not finding else {}
         tensors = {}
@@ -131,10 +131,14 @@ def _by_statistics(
 
 
 def _findings(
-    calls: Calls, observed: Observed, made: Sequence[Draw], judge: DistributionJudge, is_deep: bool
+    calls: Calls,
+    observed: Observed,
+    results: Tensors,
+    made: Sequence[Draw],
+    judge: DistributionJudge,
+    is_deep: bool,
 ) -> Iterator[Finding | None]:
     """The outcome of each test, in the order in which they are made."""
-    results = calls.joined(results_of(observed))
     yield _unwritten(calls, results, judge)
     yield judge.finding()
     hidden = [name for name in calls.names if covers("grad", name) and not judge.shows_mask_in(name)]
@@ -148,7 +152,7 @@ def _findings(
         yield Finding("overwritten", SAVED, f"a second backward pass gives another {name}", (advice,))
     if is_deep:
         yield _not_reproducible(calls, judge)
-        yield without_draws(calls, judge.features, {name: results[name].dtype for name in calls.names})
+        yield without_draws(calls, judge.features, judge.dtypes)
         yield at_the_ends(calls, made, judge.features)
 
 
